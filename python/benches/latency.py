@@ -3,7 +3,10 @@
     python python/benches/latency.py [TOKENS...]
 
 One rank on one GPU, at DeepSeek-V3's shape: the padded layout, and weights applied by combine. It
-needs both packages and safetensors.
+needs both packages and safetensors. Each row of the table is set beside the command above it.
+
+`deep_ep` differs from its command in what its interface dictates: it takes two tracks in turn, and
+its weights go to combine and do not travel with dispatch.
 """
 
 import ctypes
@@ -15,6 +18,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -86,52 +91,65 @@ def in_slabs(rows: Tensor, counts: Tensor, slab: int) -> Tensor:
     return slabs
 
 
-def ferry_ep_calls(saved: Saved, fp8: bool) -> list[Call]:
+def ferry_ep_calls(saved: Saved, fp8: bool) -> dict[str, Call]:
     x, ids, weights = saved["x"], saved["topk_idx"], saved["topk_weights"]
     config = ferry_ep.Config(HIDDEN, EXPERTS, TOP_K, max_tokens=len(x), mode="latency")
     exchange = ferry_ep.Exchange(None, "cuda", config)
     cast: ferry_ep.Cast | None = "fp8" if fp8 else None
     got, plan = exchange.dispatch(x, ids, weights, layout="padded", cast=cast)
     outputs = in_slabs(saved["expert_out"], got.counts, len(x))
-    return [
-        lambda: exchange.dispatch(x, ids, weights, layout="padded", cast=cast),
-        lambda: exchange.combine(outputs, plan, weighted=True),
-    ]
+    return {
+        "dispatch": lambda: exchange.dispatch(x, ids, weights, layout="padded", cast=cast),
+        "combine": lambda: exchange.combine(outputs, plan, weighted=True),
+    }
 
 
-def deep_ep_calls(saved: Saved, fp8: bool) -> list[Call]:
-    x, ids, weights = saved["x"], saved["topk_idx"].long(), saved["topk_weights"]
+def deep_ep_calls(saved: Saved, fp8: bool) -> dict[str, Call]:
+    x, ids, weights = saved["x"], saved["topk_idx"], saved["topk_weights"]
     buffer, tokens = deep_ep.Buffer(dist.group.WORLD), len(x)
     _, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, tokens, EXPERTS, use_fp8=fp8)
     outputs = in_slabs(saved["expert_out"], counts, tokens)
-    return [
-        lambda: buffer.low_latency_dispatch(x, ids, tokens, EXPERTS, use_fp8=fp8),
-        lambda: buffer.low_latency_combine(outputs, ids, weights, handle),
-    ]
+    dispatch = partial(buffer.low_latency_dispatch, x, ids, tokens, EXPERTS, use_fp8=fp8)
+    combine = partial(buffer.low_latency_combine, outputs, ids, weights, handle)
+    return {
+        "dispatch": dispatch,
+        "combine": combine,
+        "dispatch, and its hook": lambda: finish(dispatch(return_recv_hook=True)),
+        "combine, and its hook": lambda: finish(combine(return_recv_hook=True)),
+        "dispatch, and its wait": lambda: finish(dispatch(async_finish=True)),
+        "combine, and its wait": lambda: finish(combine(async_finish=True)),
+    }
+
+
+def finish(results: tuple[Any, ...]) -> None:
+    (results[-1] or results[-2].current_stream_wait)()
 
 
 def main() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sms = torch.cuda.get_device_properties(0).multi_processor_count - SPARE_SMS
-    packages = [
-        ("ferry_ep", ferry_ep_calls, ""),
-        ("deep_ep", deep_ep_calls, f"--exact --sms {sms}"),
+    # As in Rust, the calls have a stream of their own.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    cases = [
+        ("ferry_ep", ferry_ep_calls, "--payload fp8-cast"),
+        ("ferry_ep", ferry_ep_calls, "--payload bf16"),
+        ("deep_ep", deep_ep_calls, f"--payload fp8-cast --slab-scales --exact --sms {sms}"),
+        ("deep_ep", deep_ep_calls, f"--payload bf16 --exact --sms {sms}"),
     ]
-    print("tokens  package   payload   call      host µs  mean  GPU µs  Rust's GPU µs  ratio")
     for tokens in map(int, sys.argv[1:] or ["128"]):
         saved = tensors_of_bench(tokens)
-        for (package, calls, flags), payload in itertools.product(packages, ["fp8-cast", "bf16"]):
+        for package, calls, flags in cases:
             # As a process, the rank has the same kind of window as in Python.
-            rust = ferry(
-                f"--backend cuda --launch processes --tokens {tokens} --payload {payload} "
-                f"--iters {SAMPLES} {flags}"
-            )
-            both = calls(saved, payload != "bf16")
-            for name, call in zip(["dispatch", "combine"], both, strict=True):
-                (host, mean), gpu, base = host_times(call), gpu_time(call), rust[f"{name}_us"]
+            flags += f" --tokens {tokens} --backend cuda --launch processes --iters {SAMPLES}"
+            rust = ferry(flags)
+            print(f"\n{BENCH} {flags}")
+            print(f"{package:22}  host µs   mean  GPU µs  Rust's GPU µs  ratio")
+            for name, call in calls(saved, "fp8" in flags).items():
+                (host, mean), gpu = host_times(call), gpu_time(call)
+                base = rust[f"{name.split(',')[0]}_us"]
                 print(
-                    f"{tokens:6}  {package:8}  {payload:8}  {name:8}  "
-                    f"{host:7.1f}  {mean:4.1f}  {gpu:6.2f}  {base:13.2f}  {gpu / base:5.3f}"
+                    f"{name:22}  {host:7.1f}  {mean:5.1f}  {gpu:6.2f}  {base:13.2f}  "
+                    f"{gpu / base:5.3f}"
                 )
 
 

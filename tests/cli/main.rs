@@ -54,6 +54,8 @@ fn a_failure_has_its_exit_status_and_names_its_cause_on_standard_error() {
         ("bench --hidden 24 --payload fp8", 2, "multiple of 16"),
         ("bench --hidden 24 --payload fp8-cast", 2, "multiple of 16"),
         ("bench --tokens 16000000 --hidden 65536", 2, "memory"),
+        ("bench --slab-scales --payload fp8", 2, "--layout padded"),
+        ("bench --slab-scales --layout padded", 2, "--payload fp8"),
         ("bench --iters 0", 2, "--iters"),
         ("bench --sms 0", 2, "--sms"),
         ("bench --timeout 0", 2, "timeout"),
@@ -167,6 +169,8 @@ fn bench_verifies_each_kind_of_call_and_reports_every_field() {
         "--tokens 0",
         "--tokens 40 --payload fp8 --layout by-expert --exact",
         "--tokens 40 --payload fp8-cast --layout padded --schedule in-turn",
+        "--tokens 40 --payload fp8-cast --layout padded --slab-scales --mode latency",
+        "--tokens 5 --experts 2 --top-k 1 --payload fp8 --layout padded --slab-scales",
         "--tokens 40 --routing skewed --in-place",
         "--tokens 40 --experts 2 --top-k 1 --layout by-expert --in-place --schedule in-turn",
     ];
@@ -196,6 +200,7 @@ fn saved_tensors_hold_the_real_rows_in_order() {
         std::fs::read(directory.path().join("run")).unwrap()
     };
     let (plain, cast) = (save(""), save("--payload fp8-cast"));
+    assert!(cast == save("--payload fp8-cast --slab-scales"));
     let [plain, cast] = [&plain, &cast].map(|bytes| SafeTensors::deserialize(bytes).unwrap());
     let data = |name: String| plain.tensor(&name).unwrap().data();
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use ferry_ep::Config;
+use ferry_ep::{Config, Layout};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use self::clock::Clock;
@@ -45,6 +45,10 @@ pub struct Args {
     /// The experts write into a lent region, and combine reads their rows there
     #[arg(long)]
     in_place: bool,
+
+    /// FP8 scales arrive column-major within each slab of --layout padded, as DeepGEMM reads them
+    #[arg(long)]
+    slab_scales: bool,
 
     /// The most SMs that a rank's kernels hold [default: 16, or all in latency mode; less on a
     /// shared GPU]
@@ -148,8 +152,15 @@ impl Args {
     fn rounds(&self, workload: &Workload) -> Result<Vec<Round>> {
         let spec = Spec {
             in_place: self.in_place,
+            slab_scales: self.slab_scales,
             ..self.call.spec(workload)
         };
+        if spec.slab_scales && spec.layout != Layout::Padded {
+            refuse!("--slab-scales needs a layout that has slabs.\nUse --layout padded.");
+        }
+        if spec.slab_scales && spec.scale_words() == 0 {
+            refuse!("--slab-scales needs rows that have scales.\nUse --payload fp8 or fp8-cast.");
+        }
         let count = match self.ranks * workload.most_tokens() * spec.sum_bytes() {
             _ if self.no_verify => 1,
             ..=LARGE_BYTES => 3,

@@ -37,6 +37,7 @@ pub struct Report {
     #[serde(flatten)]
     call: call::Args,
     in_place: bool,
+    slab_scales: bool,
     schedule: Schedule,
     sms: Option<usize>,
     ranks_share_a_gpu: bool,
@@ -71,6 +72,7 @@ impl Report {
             shape: workload.shape,
             call: args.call,
             in_place: args.in_place,
+            slab_scales: args.slab_scales,
             schedule: args.schedule,
             sms: args.sms,
             ranks_share_a_gpu: machine.shares_gpus(args.ranks),
@@ -89,6 +91,7 @@ impl fmt::Display for Report {
         let mut call = self.call.words();
         call.push(call::name(self.schedule));
         call.extend(self.in_place.then(|| "in place".to_owned()));
+        call.extend(self.slab_scales.then(|| "slab scales".to_owned()));
         writeln!(f, "back end  {}", self.machine)?;
         writeln!(f, "workload  {}", self.workload)?;
         writeln!(f, "shape     {ranks} ranks × {tokens} tokens, {shape}")?;

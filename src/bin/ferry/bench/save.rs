@@ -73,7 +73,7 @@ pub fn dispatch(round: &Round, rank: usize, arrivals: &Arrivals) -> Result<Vec<S
             round.real_rows(rank, arrivals.rows.view())?,
         ),
     ];
-    if let Some(scales) = &arrivals.scales {
+    if let Some(scales) = arrivals.scales_by_row()? {
         let words = round.real_rows(rank, scales.view())?;
         saved.push(Saved::new(
             rank,

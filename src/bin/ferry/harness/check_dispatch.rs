@@ -57,21 +57,12 @@ impl Round {
         })?;
 
         if spec.scale_words() > 0 {
-            let scales = arrivals
-                .scales
-                .as_ref()
+            let scales = (arrivals.scales_by_row()?)
                 .with_context(|| format!("rank {rank} got no scales"))?;
-            let by_row = arrivals
-                .strided_scales
-                .then(|| transposed(scales))
-                .transpose()?;
-            let tensor = by_row
-                .as_ref()
-                .map_or(scales.view(), |words| View::new(words, scales.shape()));
             let real = &|row: &Row, _| cast_slice(self.scales(row.source, row.token));
             check(Part {
                 name: "scales",
-                tensor,
+                tensor: scales.view(),
                 real,
                 beyond: None,
             })?;
@@ -194,12 +185,4 @@ fn check_list(rank: usize, name: &str, found: &[usize], wanted: &[usize]) -> Res
 
 fn words(tensor: &Tensor) -> Result<Vec<u32>> {
     Ok(bytemuck::pod_collect_to_vec(&tensor.to_vec::<u8>()?))
-}
-
-/// The words of a column-major tensor, row by row.
-fn transposed(tensor: &Tensor) -> Result<Vec<u32>> {
-    let ([height, columns], words) = (tensor.shape(), words(tensor)?);
-    Ok((0..words.len())
-        .map(|at| words[at % columns * height + at / columns])
-        .collect())
 }

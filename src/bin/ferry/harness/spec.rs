@@ -74,6 +74,8 @@ pub struct Spec {
     pub weights: bool,
     /// Scales are column-major with gaps, both sent and received, as FP8 GEMMs want them.
     pub strided_scales: bool,
+    /// With the padded layout: received scales are column-major within each slab instead.
+    pub slab_scales: bool,
     pub zero_padding: bool,
 
     /// The type of the experts' outputs and of the sums.
@@ -107,6 +109,7 @@ impl Spec {
             id_type: Dtype::I32,
             weights: true,
             strided_scales: false,
+            slab_scales: false,
             zero_padding: false,
             dtype: Dtype::BF16,
             weighting: Weighting::None,
