@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::require;
 use crate::layout::MAX_ROWS;
-use crate::placement::check_sizes;
+use crate::placement::{check_rank, check_sizes};
 use crate::variables::{resolve_switch, resolve_timeout};
 use crate::window::Offsets;
 use crate::{MAX_ROW_BYTES, MAX_TOP_K, Result, Topology, relay};
@@ -211,7 +211,7 @@ impl Config {
 
     pub(crate) fn check_on(&self, topology: &Topology, rank: usize) -> Result<()> {
         let (ranks, nodes) = (topology.ranks(), topology.nodes());
-        require!(rank < ranks, "there is no rank {rank} among {ranks}.");
+        check_rank(rank, ranks)?;
         require!(
             nodes == 1 || !self.masks,
             "Config::mask_dead_ranks needs one node, and the ranks are on {nodes}.\n\

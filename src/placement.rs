@@ -89,6 +89,11 @@ pub fn check_sizes(experts: usize, ranks: usize) -> Result<()> {
     check_ranks(ranks)
 }
 
+pub fn check_rank(rank: usize, ranks: usize) -> Result<()> {
+    require!(rank < ranks, "there is no rank {rank} among {ranks}.");
+    Ok(())
+}
+
 pub fn check_ranks(ranks: usize) -> Result<()> {
     require!(
         (1..=MAX_RANKS).contains(&ranks),

@@ -232,12 +232,10 @@ impl<'a> Combined<'a> {
         let tokens = args.call.header.tokens as usize;
         let shape = [tokens, args.call.row_bytes as usize / dtype.size()];
         let per_slot = [tokens, args.call.plan.top_k as usize];
-        self.rows.grid.check_type("combined rows", &[dtype])?;
-        self.rows.grid.check_shape("combined rows", shape)?;
+        self.rows.grid.check("combined rows", &[dtype], shape)?;
         args.out_rows = hold.write("combined rows", self.rows, 16)?;
         if let Some(bias) = self.bias {
-            bias.grid.check_type("bias", &[dtype])?;
-            bias.grid.check_shape("bias", shape)?;
+            bias.grid.check("bias", &[dtype], shape)?;
             args.bias = hold.read("bias", bias, 16)?;
         }
         if let Some(weights) = self.weights {
@@ -254,8 +252,7 @@ impl<'a> Combined<'a> {
         if let Some(gradients) = self.gradients {
             gradients
                 .grid
-                .check_type("combined gradients", &[Dtype::F32])?;
-            gradients.grid.check_shape("combined gradients", per_slot)?;
+                .check("combined gradients", &[Dtype::F32], per_slot)?;
             args.out_gradients = hold.write("combined gradients", gradients, 1)?;
         }
         fill_waits(self.waits, &mut args.call, hold)
@@ -268,7 +265,6 @@ fn floats<'a>(
     shape: [usize; 2],
     hold: &mut Hold<'a>,
 ) -> Result<Ptr<f32>> {
-    view.grid.check_type(name, &[Dtype::F32])?;
-    view.grid.check_shape(name, shape)?;
+    view.grid.check(name, &[Dtype::F32], shape)?;
     hold.read(name, view, 1)
 }

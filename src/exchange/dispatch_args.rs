@@ -59,10 +59,9 @@ impl<'a> Payload<'a> {
         let (row_bytes, words) = match (self.cast, self.scales) {
             (None, None) => (self.rows.grid.row_bytes(), 0),
             (None, Some(scales)) => {
-                scales.grid.check_type("scales", WORD_TYPES)?;
                 scales
                     .grid
-                    .check_shape("scales", [tokens, scales.shape()[1]])?;
+                    .check("scales", WORD_TYPES, [tokens, scales.shape()[1]])?;
                 (self.rows.grid.row_bytes(), scales.shape()[1])
             }
             (Some(cast), scales) => {
@@ -144,16 +143,16 @@ impl<'a> Routing<'a> {
     /// The call's top-k.
     pub(super) fn check(&self, tokens: usize, config: &Config) -> Result<usize> {
         let top_k = self.ids.shape()[1];
-        self.ids.grid.check_type("ids", ID_TYPES)?;
-        self.ids.grid.check_shape("ids", [tokens, top_k])?;
+        self.ids.grid.check("ids", ID_TYPES, [tokens, top_k])?;
         require!(
             (1..=config.top_k).contains(&top_k),
             "ids: top-k is {top_k}, but this exchange was set up for 1 to {}.",
             config.top_k
         );
         if let Some(weights) = self.weights {
-            weights.grid.check_type("weights", &[Dtype::F32])?;
-            weights.grid.check_shape("weights", [tokens, top_k])?;
+            weights
+                .grid
+                .check("weights", &[Dtype::F32], [tokens, top_k])?;
         }
         Ok(top_k)
     }
@@ -332,30 +331,32 @@ impl<'a> Inbox<'a> {
                 !plan.grouped(),
                 "received ids: only Layout::ByRank has them."
             );
-            ids.grid.check_type("received ids", ID_TYPES)?;
-            ids.grid.check_shape("received ids", [rows, top_k])?;
+            ids.grid.check("received ids", ID_TYPES, [rows, top_k])?;
             args.out_id_type = ids.grid.dtype as u32;
             args.out_ids = hold.write("received ids", ids, 1)?;
         }
         if let Some(weights) = self.weights {
             let name = "received weights";
-            weights.grid.check_type(name, &[Dtype::F32])?;
-            weights
-                .grid
-                .check_shape(name, [rows, if plan.grouped() { 1 } else { top_k }])?;
+            weights.grid.check(
+                name,
+                &[Dtype::F32],
+                [rows, if plan.grouped() { 1 } else { top_k }],
+            )?;
             args.out_weights = hold.write(name, weights, 1)?;
         }
         if let Some(counts) = self.counts {
-            check_list("counts", &counts.grid, experts)?;
+            counts.grid.check_list("counts", COUNT_TYPES, experts)?;
             args.out_counts = hold.write("counts", counts, 1)?;
         }
         if let Some(offsets) = self.offsets {
             require!(plan.grouped(), "offsets: Layout::ByRank has none.");
-            check_list("offsets", &offsets.grid, experts + 1)?;
+            offsets
+                .grid
+                .check_list("offsets", COUNT_TYPES, experts + 1)?;
             args.out_offsets = hold.write("offsets", offsets, 1)?;
         }
         if let Some(loads) = self.loads {
-            check_list("loads", &loads.grid, experts)?;
+            loads.grid.check_list("loads", COUNT_TYPES, experts)?;
             args.out_loads = hold.write("loads", loads, 1)?;
         }
         fill_waits(self.waits, &mut args.call, hold)
@@ -368,24 +369,11 @@ pub(super) fn fill_waits<'a: 'h, 'h>(
     hold: &mut Hold<'h>,
 ) -> Result<()> {
     if let Some(waits) = waits {
-        let (len, ranks) = (waits.grid.len(), call.window.ranks as usize);
-        require!(
-            len == ranks,
-            "waits: there are {len} elements, not {ranks}."
-        );
-        waits.grid.check_type("waits", &[Dtype::I64])?;
+        let ranks = call.window.ranks as usize;
+        waits.grid.check_list("waits", &[Dtype::I64], ranks)?;
         call.waits = hold.write("waits", waits, 1)?;
     }
     Ok(())
-}
-
-fn check_list(name: &str, grid: &Grid, len: usize) -> Result<()> {
-    require!(
-        grid.len() == len,
-        "{name}: there are {} elements, not {len}.",
-        grid.len()
-    );
-    grid.check_type(name, COUNT_TYPES)
 }
 
 fn strided(words: Ptr<u32>, grid: &Grid) -> Scales {

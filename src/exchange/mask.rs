@@ -6,6 +6,7 @@ use super::Exchange;
 use crate::abi::{Call, MaskArgs, State, Work};
 use crate::error::require;
 use crate::group::Stage;
+use crate::placement::check_rank;
 use crate::{Dtype, Group, Result, ViewMut, memory};
 
 impl Exchange {
@@ -15,12 +16,7 @@ impl Exchange {
     pub fn masked<'a>(&mut self, out: impl Into<ViewMut<'a>>) -> Result<()> {
         self.check_failure()?;
         let (out, ranks, device) = (out.into(), self.ranks(), self.device().clone());
-        let len = out.grid.len();
-        require!(
-            len == ranks,
-            "the mask: there are {len} elements, not {ranks}."
-        );
-        out.grid.check_type("the mask", &[Dtype::I32])?;
+        out.grid.check_list("the mask", &[Dtype::I32], ranks)?;
         let mut hold = self.hold(&device);
         self.run(Work::Mask(&MaskArgs {
             window: self.window,
@@ -33,8 +29,7 @@ impl Exchange {
     pub fn mask(&mut self, rank: usize) -> Result<()> {
         self.check_failure()?;
         self.check_masking()?;
-        let ranks = self.ranks();
-        require!(rank < ranks, "there is no rank {rank} among {ranks}.");
+        check_rank(rank, self.ranks())?;
         require!(rank != self.rank(), "rank {rank} cannot mask itself.");
         self.run(Work::Mask(&MaskArgs {
             window: self.window,

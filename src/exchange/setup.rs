@@ -25,7 +25,7 @@ struct Proposal {
     values: Vec<String>,
     tenant: Option<cuda::Tenant>,
     host_windows: bool,
-    /// Rank 0's counts.
+    /// Only rank 0's is used.
     salt: u32,
 }
 

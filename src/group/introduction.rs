@@ -33,10 +33,7 @@ impl Introduction {
 pub fn machine() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-    #[cfg(unix)]
     let user = rustix::process::geteuid().as_raw();
-    #[cfg(not(unix))]
-    let user = 0;
     format!("boot {}, {}, user {user}", boot.trim(), network.display())
 }
 

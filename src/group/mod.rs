@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{invalid, require};
-use crate::placement::check_ranks;
+use crate::placement::{check_rank, check_ranks};
 use crate::variables::{resolve_timeout, variable};
 use crate::{Error, Result};
 use environment::Launch;
@@ -95,7 +95,7 @@ impl Group {
         all_gather: impl Fn(&[u8]) -> Result<Vec<Vec<u8>>, E> + Send + Sync + 'static,
     ) -> Result<Self> {
         check_ranks(ranks)?;
-        require!(rank < ranks, "there is no rank {rank} among {ranks}.");
+        check_rank(rank, ranks)?;
         let checked = move |bytes: &[u8]| {
             let all = all_gather(bytes)
                 .map_err(|error| Error::Group(format!("the all-gather failed: {error}")))?;
@@ -138,11 +138,7 @@ impl Group {
     /// all-gather of the survivors.
     pub fn without(&self, dead: &[usize], timeout: Duration) -> Result<Self> {
         let ranks = self.ranks();
-        if let Some(rank) = dead.iter().find(|&&rank| rank >= ranks) {
-            return Err(invalid(format_args!(
-                "there is no rank {rank} among {ranks}."
-            )));
-        }
+        dead.iter().try_for_each(|&rank| check_rank(rank, ranks))?;
         let members: Vec<_> = (0..ranks).filter(|rank| !dead.contains(rank)).collect();
         let rank = members.binary_search(&self.rank).map_err(|_| {
             invalid(format_args!(
@@ -276,6 +272,12 @@ fn different_calls(rank: usize, other: usize) -> Error {
     invalid(format_args!(
         "ranks {rank} and {other} made different calls on their group.\n\
          Every rank must set up the same exchanges in the same order."
+    ))
+}
+
+fn used_twice(rank: usize) -> Error {
+    invalid(format_args!(
+        "two threads use rank {rank}'s group at once. Give each rank one thread at set-up."
     ))
 }
 

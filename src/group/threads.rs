@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use super::different_calls;
-use crate::error::require;
+use super::{different_calls, used_twice};
 use crate::{Error, Result, Step};
 
 type Offer = Box<dyn Any + Send + Sync>;
@@ -72,10 +71,9 @@ impl Meeting {
 
     fn meet(&self, rank: usize, offer: Offer, timeout: Duration) -> Result<Arc<Vec<Offer>>> {
         let mut seats = self.seats();
-        require!(
-            seats[rank].offer.is_none() && seats[rank].result.is_none(),
-            "two threads use rank {rank}'s group at once. Give each rank one thread at set-up."
-        );
+        if seats[rank].offer.is_some() || seats[rank].result.is_some() {
+            return Err(used_twice(rank));
+        }
         seats[rank].offer = Some(offer);
         let waiting = |seats: &mut Vec<Seat>| {
             seats[rank].result.is_none()

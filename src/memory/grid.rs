@@ -84,6 +84,21 @@ impl Grid {
         Ok(())
     }
 
+    pub fn check(&self, name: &str, allowed: &[Dtype], shape: [usize; 2]) -> Result<()> {
+        self.check_type(name, allowed)?;
+        self.check_shape(name, shape)
+    }
+
+    /// Checks for `len` elements in any shape.
+    pub fn check_list(&self, name: &str, allowed: &[Dtype], len: usize) -> Result<()> {
+        require!(
+            self.len() == len,
+            "{name}: there are {} elements, not {len}.",
+            self.len()
+        );
+        self.check_type(name, allowed)
+    }
+
     pub fn check_type(&self, name: &str, allowed: &[Dtype]) -> Result<()> {
         require!(
             allowed.contains(&self.dtype),

@@ -19,9 +19,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::environment::{Launch, NEEDS_KEY, is_loopback};
-use super::{decode, different_calls, encode};
+use super::{decode, different_calls, encode, used_twice};
 use crate::deadline::Deadline;
-use crate::error::{invalid, require};
+use crate::error::require;
 use crate::{Error, Result};
 use guest::Guest;
 use handshake::Pass;
@@ -90,7 +90,7 @@ impl Rendezvous {
         };
 
         // A rank with no address of its own is on the hub's machine.
-        let port = joined.spare.local_addr().map_err(failed("listen"))?.port();
+        let port = joined.spare.local_addr().map_err(cannot_listen)?.port();
         let own = (own_ip.filter(|ip| !ip.is_loopback()), port);
         for (rank, bytes) in joined
             .all_gather(&encode(&own), timeout)?
@@ -127,17 +127,13 @@ impl Rendezvous {
 
     /// The interface that this rank listens on, and by rank where the others reach it.
     pub fn addresses(&self) -> Result<(IpAddr, Vec<IpAddr>)> {
-        let own = self.spare.local_addr().map_err(failed("listen"))?;
+        let own = self.spare.local_addr().map_err(cannot_listen)?;
         Ok((own.ip(), self.spares.iter().map(SocketAddr::ip).collect()))
     }
 
     pub fn all_gather(&self, bytes: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
         let (rank, ranks) = (self.pass.claim.rank, self.pass.claim.ranks);
-        let mut role = self.role.try_lock().map_err(|_| {
-            invalid(format_args!(
-                "two threads use rank {rank}'s group at once. Give each rank one thread at set-up."
-            ))
-        })?;
+        let mut role = self.role.try_lock().map_err(|_| used_twice(rank))?;
         let deadline = Deadline::after(timeout);
         let verdict = match &mut *role {
             Role::Hub(hub) => hub.round(bytes, deadline),
@@ -186,10 +182,10 @@ fn listen(interface: IpAddr, port: u16) -> Result<Arc<TcpListener>> {
              Set FERRY_PORT to a free port, on every rank."
         ))
     })?;
-    listener.set_nonblocking(true).map_err(failed("listen"))?;
+    listener.set_nonblocking(true).map_err(cannot_listen)?;
     Ok(Arc::new(listener))
 }
 
-fn failed(verb: &'static str) -> impl Fn(io::Error) -> Error {
-    move |error| Error::Group(format!("cannot {verb} for the other ranks: {error}."))
+fn cannot_listen(error: io::Error) -> Error {
+    Error::Group(format!("cannot listen for the other ranks: {error}."))
 }
