@@ -1,6 +1,6 @@
 //! What combine takes and where it writes, and the checks on both.
 
-use super::dispatch_args::fill_waits;
+use super::inbox::fill_waits;
 use crate::abi::{CombineArgs, Ptr, Window};
 use crate::config::check_row_bytes;
 use crate::error::{invalid, require};

@@ -5,6 +5,7 @@ mod combine_args;
 mod dispatch;
 mod dispatch_args;
 mod hosted;
+mod inbox;
 mod mask;
 mod node;
 mod setup;
@@ -16,7 +17,8 @@ use std::sync::atomic::Ordering;
 
 pub use combine_args::{Combine, Combined};
 pub use dispatch::Received;
-pub use dispatch_args::{Inbox, Payload, Routing};
+pub use dispatch_args::{Payload, Routing};
+pub use inbox::Inbox;
 
 use crate::abi::{
     CHUNK, Call, CombineArgs, DispatchArgs, ExcuseArgs, Header, PlanParts, Window, Work,

@@ -1,0 +1,219 @@
+//! Where dispatch writes, and the checks on it.
+
+use super::dispatch_args::{ID_TYPES, WORD_TYPES, strided};
+use crate::abi::{Call, DispatchArgs, LAYOUT_PADDED, Scales};
+use crate::error::require;
+use crate::layout::MAX_ROWS;
+use crate::memory::Hold;
+use crate::{Dtype, Result, ViewMut};
+
+const COUNT_TYPES: &[Dtype] = &[Dtype::I32, Dtype::U32];
+
+/// Where a dispatch writes what it receives. All but the rows, and their scales if they have any,
+/// is optional.
+///
+/// The tensors may have more rows than the plan. Those are left alone, but for their ids.
+#[derive(Debug)]
+#[must_use]
+pub struct Inbox<'a> {
+    rows: ViewMut<'a>,
+    scales: Option<ViewMut<'a>>,
+    ids: Option<ViewMut<'a>>,
+    weights: Option<ViewMut<'a>>,
+    counts: Option<ViewMut<'a>>,
+    offsets: Option<ViewMut<'a>>,
+    loads: Option<ViewMut<'a>>,
+    waits: Option<ViewMut<'a>>,
+    slab_scales: bool,
+    zero_padding: bool,
+}
+
+impl<'a> Inbox<'a> {
+    /// Rows as long as those that were sent.
+    pub fn new(rows: impl Into<ViewMut<'a>>) -> Self {
+        let (scales, ids, weights, counts, offsets, loads, waits) = Default::default();
+        Self {
+            rows: rows.into(),
+            scales,
+            ids,
+            weights,
+            counts,
+            offsets,
+            loads,
+            waits,
+            slab_scales: false,
+            zero_padding: false,
+        }
+    }
+
+    /// `[rows, words]` of any 4-byte type and any strides.
+    pub fn scales(self, scales: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            scales: Some(scales.into()),
+            slab_scales: false,
+            ..self
+        }
+    }
+
+    /// For [`Layout::Padded`](crate::Layout::Padded): scales that are column-major within each
+    /// slab, as DeepGEMM reads them. The shape is `[local experts × words, rows in a slab]`.
+    pub fn slab_scales(self, scales: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            scales: Some(scales.into()),
+            slab_scales: true,
+            ..self
+        }
+    }
+
+    /// For [`Layout::ByRank`](crate::Layout::ByRank): local ids `[rows, top_k]` as I32, U32 or
+    /// I64, with -1 in other ranks' slots and in the rows past the plan's.
+    pub fn ids(self, ids: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            ids: Some(ids.into()),
+            ..self
+        }
+    }
+
+    /// F32 weights: `[rows, top_k]` by rank, with 0 in other ranks' slots, or else `[rows, 1]`.
+    pub fn weights(self, weights: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            weights: Some(weights.into()),
+            ..self
+        }
+    }
+
+    /// [`Counts::per_expert`](crate::Counts::per_expert) as I32 or U32, in any shape.
+    pub fn counts(self, counts: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            counts: Some(counts.into()),
+            ..self
+        }
+    }
+
+    /// For the grouped layouts: [`Counts::offsets`](crate::Counts::offsets), likewise.
+    pub fn offsets(self, offsets: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            offsets: Some(offsets.into()),
+            ..self
+        }
+    }
+
+    /// Running totals to add the counts to, for a load balancer: I32 or U32, which wrap.
+    pub fn loads(self, loads: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            loads: Some(loads.into()),
+            ..self
+        }
+    }
+
+    /// Running totals, one I64 for each rank, to add the call's longest wait for that rank to, in
+    /// nanoseconds. A slow rank stands out in the others' totals.
+    pub fn waits(self, waits: impl Into<ViewMut<'a>>) -> Self {
+        Self {
+            waits: Some(waits.into()),
+            ..self
+        }
+    }
+
+    /// Zeroes the rows, scales and weights that pad each expert.
+    pub fn zero_padding(self) -> Self {
+        Self {
+            zero_padding: true,
+            ..self
+        }
+    }
+
+    pub(super) fn fill<'h>(self, args: &mut DispatchArgs, hold: &mut Hold<'h>) -> Result<()>
+    where
+        'a: 'h,
+    {
+        let (plan, rows) = (args.call.plan, self.rows.shape()[0]);
+        let (top_k, experts) = (plan.top_k as usize, plan.local_experts as usize);
+        let (row_bytes, words) = (self.rows.grid.row_bytes(), args.scale_words as usize);
+        require!(
+            row_bytes == args.call.row_bytes as usize,
+            "received rows: a row has {row_bytes} bytes, but those sent have {}.",
+            args.call.row_bytes
+        );
+        require!(
+            rows <= MAX_ROWS,
+            "received rows: there are {rows}, and the limit is {MAX_ROWS}."
+        );
+        args.call.capacity = rows as u32;
+        args.out_rows = hold.write("received rows", self.rows, 16)?;
+        args.zero_padding = self.zero_padding.into();
+
+        require!(
+            self.scales.is_some() || words == 0,
+            "each row comes with {words} scale words, so the inbox needs scales."
+        );
+        if let Some(scales) = self.scales {
+            let (name, grid) = ("received scales", scales.grid);
+            grid.check_type(name, WORD_TYPES)?;
+            args.out_scales = if self.slab_scales {
+                require!(
+                    plan.layout == LAYOUT_PADDED,
+                    "slab scales: only Layout::Padded has slabs."
+                );
+                grid.check_shape(name, [experts * words, plan.align as usize])?;
+                Scales {
+                    words: hold.write(name, scales, 4)?,
+                    row_stride: 1,
+                    column_stride: plan.align.into(),
+                    slab_gap: words.saturating_sub(1) as u64 * u64::from(plan.align),
+                    slab_rows: plan.align,
+                }
+            } else {
+                grid.check_shape(name, [rows, words])?;
+                strided(hold.write_strided(name, scales, 4)?, &grid)
+            };
+        }
+        if let Some(ids) = self.ids {
+            require!(
+                !plan.grouped(),
+                "received ids: only Layout::ByRank has them."
+            );
+            ids.grid.check("received ids", ID_TYPES, [rows, top_k])?;
+            args.out_id_type = ids.grid.dtype as u32;
+            args.out_ids = hold.write("received ids", ids, 1)?;
+        }
+        if let Some(weights) = self.weights {
+            let name = "received weights";
+            weights.grid.check(
+                name,
+                &[Dtype::F32],
+                [rows, if plan.grouped() { 1 } else { top_k }],
+            )?;
+            args.out_weights = hold.write(name, weights, 1)?;
+        }
+        if let Some(counts) = self.counts {
+            counts.grid.check_list("counts", COUNT_TYPES, experts)?;
+            args.out_counts = hold.write("counts", counts, 1)?;
+        }
+        if let Some(offsets) = self.offsets {
+            require!(plan.grouped(), "offsets: Layout::ByRank has none.");
+            offsets
+                .grid
+                .check_list("offsets", COUNT_TYPES, experts + 1)?;
+            args.out_offsets = hold.write("offsets", offsets, 1)?;
+        }
+        if let Some(loads) = self.loads {
+            loads.grid.check_list("loads", COUNT_TYPES, experts)?;
+            args.out_loads = hold.write("loads", loads, 1)?;
+        }
+        fill_waits(self.waits, &mut args.call, hold)
+    }
+}
+
+pub(super) fn fill_waits<'a: 'h, 'h>(
+    waits: Option<ViewMut<'a>>,
+    call: &mut Call,
+    hold: &mut Hold<'h>,
+) -> Result<()> {
+    if let Some(waits) = waits {
+        let ranks = call.window.ranks as usize;
+        waits.grid.check_list("waits", &[Dtype::I64], ranks)?;
+        call.waits = hold.write("waits", waits, 1)?;
+    }
+    Ok(())
+}
