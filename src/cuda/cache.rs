@@ -115,6 +115,38 @@ fn checksum(name: &str, image: &[u8]) -> [u8; 16] {
 
 /// An entry is code that will run, so nobody else may have written it.
 fn is_private(metadata: &Metadata) -> bool {
-    // SAFETY: geteuid takes nothing and cannot fail.
-    metadata.uid() == unsafe { libc::geteuid() } && metadata.mode() & 0o022 == 0
+    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o022 == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz::{check, damaged};
+
+    #[test]
+    fn a_damaged_entry_or_one_under_another_name_is_never_used() {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Cache {
+            directory: directory.path().to_owned(),
+        };
+        let get = |name, made: &[u8]| {
+            cache
+                .get_or_make(name, || Ok::<_, ()>(made.to_vec()))
+                .unwrap()
+        };
+        let entries = ["ours", "other"].map(|name| {
+            get(name, b"the first image");
+            fs::read(cache.directory.join(name)).unwrap()
+        });
+        check(300, damaged(entries.to_vec(), &[]), |bytes| {
+            fs::write(cache.directory.join("ours"), &bytes).unwrap();
+            let expected: &[u8] = if bytes == entries[0] {
+                b"the first image"
+            } else {
+                b"made again"
+            };
+            assert_eq!(get("ours", b"made again"), expected);
+            assert_eq!(get("ours", b"made once more"), expected);
+        });
+    }
 }
