@@ -115,13 +115,13 @@ impl Mail {
     /// Every call starts with a letter from each home to each of its relays.
     pub fn letters(&self, shape: Shape) -> Vec<Transfer> {
         let routing = if shape.fresh {
-            8 * self.window.stride
+            8 * self.window.stride as usize
         } else {
             0
         };
         let letter = |(message, &peer): (usize, &usize)| {
             let address = self.parts.letters.0 + message as u64 * self.parts.letter_bytes;
-            let bytes = size_of::<Note>() + routing as usize;
+            let bytes = size_of::<Note>() + routing;
             transfer(message < self.other_nodes, peer, address, bytes)
         };
         self.partners.iter().enumerate().map(letter).collect()
@@ -289,4 +289,17 @@ pub fn bytes_sent(
         let rounds = (0..mail.rounds(shape, &loads)).map(|round| mail.round(shape, &loads, round));
         sent_bytes(&mail.letters(shape)) + rounds.map(|round| sent_bytes(&round)).sum::<u64>()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_letter_of_four_gibibytes_is_counted_whole() {
+        let config = Config::new(8, 2, 1).max_tokens(1 << 29);
+        let topology = Topology::new(&[0, 1]).unwrap();
+        let [dispatch, _] = config.network_bytes(&topology, 0, |_, _| [0, 0]).unwrap();
+        assert_eq!(dispatch, (4 << 30) + size_of::<Note>() as u64);
+    }
 }
