@@ -86,11 +86,16 @@ impl Site {
             .or_else(|| self.path("NVCC"))
     }
 
+    /// The toolkits that `CUDA_HOME` and `CUDA_PATH` name.
+    pub(crate) fn cuda_homes(&self) -> impl Iterator<Item = PathBuf> {
+        ["CUDA_HOME", "CUDA_PATH"]
+            .into_iter()
+            .filter_map(|name| self.path(name))
+    }
+
     fn first_nvcc(&self, log: &mut Log) -> Option<Nvcc> {
         let in_bin = |origin| move |root: PathBuf| (origin, root.join("bin/nvcc"));
-        let homes = ["CUDA_HOME", "CUDA_PATH"]
-            .into_iter()
-            .filter_map(|name| self.path(name));
+        let homes = self.cuda_homes();
         let packages = self.active_packages();
         let wheels = packages
             .iter()
@@ -171,9 +176,7 @@ impl Site {
         if own.any(|dir| self.has(&root.join(dir).join("include/cuda_runtime.h"))) {
             return dirs;
         }
-        let homes = ["CUDA_HOME", "CUDA_PATH"]
-            .into_iter()
-            .filter_map(|name| self.path(name));
+        let homes = self.cuda_homes();
         let offered = self.nix_flags().include_dirs.into_iter();
         for dir in offered.chain(homes.map(|home| home.join("include"))) {
             for dir in [dir.clone(), dir.join("cccl")] {

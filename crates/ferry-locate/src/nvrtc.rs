@@ -54,9 +54,7 @@ impl Site {
                 .filter_map(|link| Some(link.ancestors().nth(2)?.to_owned()))
                 .collect()
         };
-        let homes = ["CUDA_HOME", "CUDA_PATH"]
-            .into_iter()
-            .filter_map(|name| self.path(name));
+        let homes = self.cuda_homes();
         let packages = self.active_packages();
         let wheels = packages
             .iter()

@@ -3,17 +3,10 @@
 use ferry_locate::Driver;
 
 use crate::elf;
-use crate::tree::{Entry, Tree, X86_64, assert_account, file, link};
+use crate::tree::{Entry, Tree, X86_64, assert_account, file, link, shared};
 
 const UBUNTU: &str = "/usr/lib/x86_64-linux-gnu";
 const RELEASE: &str = "580.65.06";
-
-fn shared(dir: &str, soname: &str) -> Entry {
-    file(
-        &format!("{dir}/{soname}"),
-        elf::library(elf::X86_64, soname, b""),
-    )
-}
 
 /// `libcuda.so.1` as NVIDIA's installer leaves it.
 fn cuda(dir: &str, machine: u16) -> Entry {

@@ -2,15 +2,7 @@
 
 use ferry_locate::Nvrtc;
 
-use crate::elf;
-use crate::tree::{Entry, Tree, X86_64, assert_account, file, link, packages, script};
-
-fn shared(dir: &str, name: &str) -> Entry {
-    file(
-        &format!("{dir}/{name}"),
-        elf::library(elf::X86_64, name, b""),
-    )
-}
+use crate::tree::{Entry, Tree, X86_64, assert_account, link, packages, script, shared};
 
 fn nvrtc(dir: &str, soname: &str, release: &str) -> Entry {
     let builtins = shared(dir, &format!("libnvrtc-builtins.so.{release}"));

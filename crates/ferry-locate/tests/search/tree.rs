@@ -35,6 +35,14 @@ pub fn lib(path: &str, version: &str) -> Entry {
     file(path, elf::nccl(elf::X86_64, version))
 }
 
+/// Any other library for x86_64.
+pub fn shared(dir: &str, soname: &str) -> Entry {
+    file(
+        &format!("{dir}/{soname}"),
+        elf::library(elf::X86_64, soname, b""),
+    )
+}
+
 pub fn packages(prefix: &str) -> String {
     format!("{prefix}/lib/python3.12/site-packages")
 }
