@@ -198,7 +198,8 @@ impl Config {
     /// top-k are as large as these settings allow.
     ///
     /// `crossing(source, node)` gives the tokens of a rank that have an expert on another node, and
-    /// the rows that they become there.
+    /// the rows that they become there. It is public for `ferry estimate` alone.
+    #[doc(hidden)]
     pub fn network_bytes(
         &self,
         topology: &Topology,

@@ -28,6 +28,7 @@ mod layout;
 mod memory;
 mod placement;
 mod plan;
+#[doc(hidden)]
 pub mod reference;
 mod relay;
 mod route;

@@ -3,6 +3,8 @@
 //! Nothing here is shared with the back ends, which must give the same bits (the payload of a NaN
 //! that comes out of a sum aside). It works on a row or a token at a time, so a caller can check a
 //! large exchange without holding a second copy of it.
+//!
+//! It is public for the `ferry` command alone, and may change in any version.
 
 mod cast;
 mod combine;

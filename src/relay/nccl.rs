@@ -19,18 +19,19 @@ struct Nccl {
     context: Arc<CudaContext>,
 }
 
-impl From<nccl_sys::Error> for Error {
-    fn from(error: nccl_sys::Error) -> Self {
-        Self::Network(error.to_string())
-    }
+/// Not a `From`, which would make nccl-sys a part of ferry's public API.
+fn failed(error: nccl_sys::Error) -> Error {
+    Error::Network(error.to_string())
 }
 
 /// Every rank must call this, with a lane on its GPU.
 pub fn connect(stage: &Stage, lane: &Lane, mail: &Mail) -> Result<Arc<dyn Transport>> {
     let (rank, ranks) = (stage.group.rank(), stage.group.ranks());
     let open = || -> Result<_> {
-        let library = Library::get()?;
-        let id = (rank == 0).then(|| UniqueId::new(library)).transpose()?;
+        let library = Library::get().map_err(failed)?;
+        let id = (rank == 0)
+            .then(|| UniqueId::new(library).map_err(failed))
+            .transpose()?;
         Ok((library, id.map(|id| id.0.to_vec())))
     };
     let ((library, _), ids) = stage.share(open(), |(_, id)| id.clone())?;
@@ -43,7 +44,8 @@ pub fn connect(stage: &Stage, lane: &Lane, mail: &Mail) -> Result<Arc<dyn Transp
         let context = stream.context().clone();
         context.bind_to_thread().doing("connecting NCCL")?;
         let timeout = super::backstop(stage.timeout);
-        let communicator = Communicator::connect(library, &UniqueId(id), rank, ranks, timeout)?;
+        let communicator =
+            Communicator::connect(library, &UniqueId(id), rank, ranks, timeout).map_err(failed)?;
         let communicator = Mutex::new(Some(communicator));
         let nccl = Nccl {
             communicator,
@@ -88,7 +90,8 @@ impl Transport for Nccl {
             // SAFETY: the caller's promise, and the stream is on the communicator's GPU.
             unsafe {
                 communicator.send_and_receive(transfers, stream.cu_stream().cast(), has_failed)
-            }?;
+            }
+            .map_err(failed)?;
         }
         Ok(())
     }
@@ -96,7 +99,7 @@ impl Transport for Nccl {
     fn check(&self) -> Result<()> {
         // A thread that holds the lock is checking for itself.
         if let Ok(Some(communicator)) = self.communicator.try_lock().as_deref_mut() {
-            communicator.check()?;
+            communicator.check().map_err(failed)?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use crate::Error;
 
 /// The outcome of a search, with everything that it passed over.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Search<T> {
     /// The first valid candidate, or why there is none.
     pub result: Result<T, Error>,
@@ -18,6 +19,7 @@ pub struct Search<T> {
 
 /// A candidate that could not be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Rejected {
     /// The file, or the directory that should have held it.
     pub path: PathBuf,
