@@ -44,6 +44,12 @@ impl Exchange {
         let memory = Allocation::on_loan(self.device(), address);
         let mut plan = Plan::within(memory, self.room, layout);
         if let Some([tokens, top_k]) = filled {
+            let (max_tokens, max_top_k) = (self.room.max_tokens, self.room.top_k);
+            require!(
+                tokens <= max_tokens && (1..=max_top_k).contains(&top_k),
+                "the plan: no dispatch had ids of shape [{tokens}, {top_k}], since this exchange \
+                 takes up to {max_tokens} tokens and top-1 to top-{max_top_k}."
+            );
             let parts = PlanParts {
                 top_k: top_k as u32,
                 local_experts: self.local_experts as u32,
@@ -95,5 +101,32 @@ impl Exchange {
             unsafe { memory::upload(&beside, word, &failure.to_ne_bytes()) }?;
         }
         beside.synchronize()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Config, Dtype, Group, Tensor};
+
+    #[test]
+    fn a_raw_plan_is_refused_if_no_dispatch_could_have_filled_it() {
+        let group = Group::threads(1).unwrap().remove(0);
+        let config = Config::new(8, 4, 2).max_tokens(3);
+        let exchange = Exchange::new(&group, &Device::Cpu, &config).unwrap();
+        let memory = Tensor::zeros(&Device::Cpu, Dtype::U8, [1, exchange.plan_bytes()]).unwrap();
+        let cases = [
+            ([3, 2], true),
+            ([0, 1], true),
+            ([4, 2], false),
+            ([3, 3], false),
+            ([3, 0], false),
+        ];
+        for (shape, fits) in cases {
+            // SAFETY: the tensor has a plan's size, and no call uses the plan.
+            let plan =
+                unsafe { exchange.plan_from_raw(memory.address(), Layout::ByRank, Some(shape)) };
+            assert_eq!(plan.is_ok(), fits, "{shape:?}");
+        }
     }
 }
