@@ -58,7 +58,7 @@ def dispatch(
     return exchange.dispatch(
         (rows.contiguous(), scales, cast),
         (ids.contiguous(), None if weights is None else weights.contiguous()),
-        (layout, align, worst_case, zero_padding, False, None, None, False),
+        (layout, align, worst_case, zero_padding, False, None, None),
     )
 
 

@@ -1,11 +1,18 @@
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import TypeAlias, final
 
 import torch
 from torch import Tensor
 
 from .config import Cast, Config, Layout, Mode
-from .raw import Combine, Combined, Inbox, Payload, Received, Routing
+from .raw import Inbox, Received
+
+# The tuples of `raw`, or plain ones with the same fields.
+_Payload: TypeAlias = tuple[Tensor, Tensor | None, Cast | None]
+_Routing: TypeAlias = tuple[Tensor, Tensor | None]
+_Delivery: TypeAlias = tuple[Layout, int, bool, bool, bool, Tensor | None, Tensor | None]
+_Combine: TypeAlias = tuple[Tensor, bool, bool, Tensor | None]
+_Combined: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 __version__: str
 
@@ -62,11 +69,28 @@ class Plan:
         """The byte of `memory` at which `Counts.per_rank` starts, as int32."""
 
 @final
+class ReceiveHalf:
+    """The rest of a call that was started. It keeps the call's results alive."""
+
+    def __call__(self) -> None:
+        """Runs it, once, on the stream that the send had."""
+
+@final
+class Event:
+    """A point on a stream, from `Exchange.record`."""
+
+    def wait(self, stream: int) -> None:
+        """Makes a `CUstream` of the same GPU wait for it."""
+
+@final
 class Exchange:
     """One rank's end of one track. Every rank must make the same calls in the same order."""
 
     stream: int | None
-    """A `CUstream` on which to queue calls in place of torch's current one."""
+    """A `CUstream` on which to queue calls in place of torch's current one.
+
+    Each call still starts after what that one has. To use its results there, wait for `record()`.
+    """
 
     def __new__(cls, group: Group, device: torch.device, config: Config) -> Exchange:
         """Every rank must call this. A GPU's device must have an index."""
@@ -87,8 +111,10 @@ class Exchange:
         """Takes another of `Config.tracks`, once."""
     def inherit_plans(self, earlier: Exchange) -> None:
         """Waits for an exchange that is no larger, and serves its plans. Call it first."""
-    def set_mode(self, mode: Mode) -> None: ...
-    def set_placement(self, rank_of: Sequence[int]) -> None: ...
+    def set_mode(self, mode: Mode) -> None:
+        """Chooses the mode of the next calls. Every rank must choose the same."""
+    def set_placement(self, rank_of: Sequence[int]) -> None:
+        """Puts expert `e` on rank `rank_of[e]` for the next dispatches, on every rank alike."""
     def max_rows(self, layout: Layout, align: int = 1) -> int:
         """The most rows that any routing can bring."""
     def new_plan(self, layout: Layout, align: int = 1) -> Plan:
@@ -97,24 +123,33 @@ class Exchange:
         self, memory: Tensor, layout: Layout, align: int, filled: Sequence[int] | None
     ) -> Plan: ...
     def dispatch(
-        self,
-        payload: tuple[Tensor, Tensor | None, Cast | None],
-        routing: tuple[Tensor, Tensor | None],
-        delivery: tuple[Layout, int, bool, bool, bool, Tensor | None, Tensor | None, bool],
+        self, payload: _Payload, routing: _Routing, delivery: _Delivery
     ) -> tuple[Received, Plan]:
-        """Takes a `Payload`, a `Routing` and a `Delivery`. It allocates on torch's current stream."""
-    def dispatch_into(self, payload: Payload, routing: Routing, plan: Plan, inbox: Inbox) -> None:
-        """Both halves of a dispatch. It never waits for the device."""
-    def send_dispatch(self, payload: Payload, routing: Routing, plan: Plan) -> None: ...
-    def send_redispatch(self, payload: Payload, plan: Plan) -> None:
-        """Sends other rows the way that the plan's dispatch went."""
+        """A dispatch into new tensors, which it allocates on torch's current stream."""
+    def start_dispatch(
+        self, payload: _Payload, routing: _Routing, delivery: _Delivery
+    ) -> tuple[Received, Plan, ReceiveHalf]:
+        """`dispatch` without its receive half, which is what fills the tensors."""
+    def dispatch_into(self, payload: _Payload, routing: _Routing, plan: Plan, inbox: Inbox) -> None:
+        """A whole dispatch, which is faster than its halves. It never waits for the device."""
+    def redispatch_into(self, payload: _Payload, plan: Plan, inbox: Inbox) -> None:
+        """Sends and receives other rows the way that the plan's dispatch went."""
+    def send_dispatch(self, payload: _Payload, routing: _Routing, plan: Plan) -> None:
+        """The send half of `dispatch_into`. The payload and the routing are not needed after it."""
+    def send_redispatch(self, payload: _Payload, plan: Plan) -> None:
+        """The send half of `redispatch_into`."""
     def counts(self, plan: Plan) -> Counts:
         """Waits for the counts of a plan that is complete, or whose send was the last call."""
-    def receive_dispatch(self, plan: Plan, inbox: Inbox) -> None: ...
-    def combine_into(self, combine: Combine, plan: Plan, combined: Combined) -> None:
-        """Both halves of a combine. It never waits for the device."""
-    def send_combine(self, combine: Combine, plan: Plan) -> None: ...
-    def receive_combine(self, plan: Plan, combined: Combined) -> None: ...
+    def receive_dispatch(self, plan: Plan, inbox: Inbox) -> None:
+        """The receive half of either. If the inbox is refused, call it again."""
+    def combine_into(self, combine: _Combine, plan: Plan, combined: _Combined) -> None:
+        """A whole combine, which is faster than its halves. It never waits for the device."""
+    def start_combine(self, combine: _Combine, plan: Plan, combined: _Combined) -> ReceiveHalf:
+        """`combine_into` without its receive half."""
+    def send_combine(self, combine: _Combine, plan: Plan) -> None:
+        """The send half of `combine_into`. The rows are not needed after it."""
+    def receive_combine(self, plan: Plan, combined: _Combined) -> None:
+        """Its receive half. If `combined` is refused, call it again."""
     def masked(self, out: Tensor) -> None:
         """Writes an int32 for each rank, 1 if it is masked. All tracks share the mask."""
     def mask(self, rank: int) -> None:
@@ -123,6 +158,8 @@ class Exchange:
         """Takes the masked ranks back. Every rank must call this, on each of its tracks."""
     def refuse(self) -> None:
         """Tells the peers not to wait for the call that this rank was to make next."""
+    def record(self) -> Event:
+        """The end of the calls made so far, on a GPU."""
     def synchronize(self) -> None:
         """Waits for the calls made so far, and raises a failure or a bad id that they met."""
     def close(self) -> None:

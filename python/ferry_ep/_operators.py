@@ -85,8 +85,7 @@ def combine_backward(
 ) -> Tensor:
     own = Track.named(track)
     reopened, rows = _calls.reopen(own, layout, align, plan, routed), sums.new_zeros(shape)
-    own.exchange.send_redispatch(raw.Payload(_aligned(sums)), reopened)
-    own.exchange.receive_dispatch(reopened, raw.Inbox(rows))
+    own.exchange.redispatch_into(raw.Payload(_aligned(sums)), reopened, raw.Inbox(rows))
     return rows
 
 

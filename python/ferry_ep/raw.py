@@ -9,18 +9,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ._group import join
-from ._native import Exchange, Group, Plan, contiguous_placement, current_stream
+from ._native import Event, Exchange, Group, Plan, ReceiveHalf, contiguous_placement, current_stream
 from .config import Cast, Layout
 
 __all__ = [
     "Combine",
     "Combined",
     "Delivery",
+    "Event",
     "Exchange",
     "Group",
     "Inbox",
     "Payload",
     "Plan",
+    "ReceiveHalf",
     "Received",
     "Routing",
     "contiguous_placement",
@@ -61,8 +63,6 @@ class Delivery(NamedTuple):
     loads: Tensor | None = None
     waits: Tensor | None = None
     """Both as in `Inbox`."""
-    send_only: bool = False
-    """Leave the receive half to the caller, who passes the tensors on in an `Inbox`."""
 
 
 class Received(NamedTuple):

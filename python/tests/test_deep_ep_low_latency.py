@@ -1,3 +1,4 @@
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,6 +87,21 @@ def test_two_threads_keep_two_micro_batches_in_flight(job, buffer):
             thread.submit(next, step).result()
 
 
+def test_a_hook_holds_the_results_that_it_fills_and_runs_once(job, buffer):
+    batch = job.batch()
+    loads = torch.zeros(len(batch.experts), dtype=torch.int32, device=job.device)
+    slabs, *_, hook = buffer.low_latency_dispatch(
+        batch.x, batch.ids, MOST, EXPERTS, loads, use_fp8=False, return_recv_hook=True
+    )
+    slabs, loads = weakref.ref(slabs), weakref.ref(loads)
+    hook()
+    assert slabs() is not None and loads().tolist() == batch.counts
+    with pytest.raises(InvalidError, match="nothing to receive"):
+        hook()
+    del hook
+    assert slabs() is None and loads() is None
+
+
 def test_one_buffer_serves_both_modes(job, buffer):
     batch = job.batch()
     for _ in range(2):
@@ -158,6 +174,29 @@ def test_a_graph_of_several_layers_replays_and_reuses_its_slabs(job, buffer, tim
         held.x.copy_(batch.x), held.ids.copy_(batch.ids), held.weights.copy_(batch.weights)
         graph.replay()
         assert_same(layers, batch.sum_over_slots(True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waited", [True, False])
+def test_an_asynchronous_call_keeps_its_order_and_its_input(job, buffer, waited):
+    batch = job.batch(tokens=20)
+    round_trip(buffer, batch, factors(batch))
+    for scale, late in [(-1, buffer.get_comm_stream()), (2, torch.cuda.current_stream())]:
+        with torch.cuda.stream(late):
+            keep_busy()
+        x = scale * batch.x
+        slabs, *_, event, _ = buffer.low_latency_dispatch(
+            x, batch.ids, MOST, EXPERTS, use_fp8=False, async_finish=True
+        )
+        del x
+        if not waited:
+            del event
+        litter = [torch.full_like(batch.x, 7) for _ in range(4)]
+        event.current_stream_wait() if waited else torch.cuda.synchronize()
+        rows = slabs.flatten(0, 1)
+        starts = range(0, len(rows), MOST * job.ranks)
+        batch.check_grouped(rows, scale * batch.all_x, starts)
+        del litter
 
 
 @pytest.mark.gpu

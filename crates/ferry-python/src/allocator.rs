@@ -10,7 +10,7 @@ use crate::torch::Torch;
 
 pub struct Allocator<'a, 'py> {
     pub torch: &'py Torch,
-    device: &'a Object<'py>,
+    pub device: &'a Object<'py>,
     /// It takes no device, so a GPU has one only while it is torch's current one.
     shortcut: Option<&'py Py<PyAny>>,
 }
@@ -31,11 +31,6 @@ impl<'a, 'py> Allocator<'a, 'py> {
             device,
             shortcut,
         })
-    }
-
-    /// The public way queues a fill when torch is asked to be deterministic.
-    pub fn may_fill(&self) -> bool {
-        self.shortcut.is_none()
     }
 
     pub fn list(&self, dtype: &Object<'py>, len: usize) -> PyResult<(Object<'py>, Matrix)> {

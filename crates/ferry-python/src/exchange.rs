@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-use ferry_ep::{Layout, Placement};
+use ferry_ep::{Device, Inbox, Layout, Placement};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::Object;
@@ -10,10 +11,12 @@ use crate::allocator::Allocator;
 use crate::arguments::Reader;
 use crate::error::{Raise, invalid};
 use crate::group::Group;
+use crate::half::{Receive, ReceiveHalf};
 use crate::matrix::Matrix;
 use crate::plan::{Counts, Plan};
 use crate::received::Delivery;
 use crate::settings::{count, parse_layout, parse_mode, read_config};
+use crate::streams::Event;
 use crate::torch::current_stream;
 use crate::track::Track;
 
@@ -136,59 +139,26 @@ impl Exchange {
         routing: &Object<'py>,
         delivery: &Object<'py>,
     ) -> PyResult<(Object<'py>, Plan)> {
-        let py = payload.py();
-        let read = Reader(self.device.bind(py));
-        let prepare = || {
-            let sent = (read.payload(payload)?, read.routing(routing)?);
-            let delivery = Delivery::read(delivery)?;
-            let allocator = Allocator::on(read.0, self.gpu)?;
-            let plan = self.allocate_plan(py, &allocator, delivery.layout)?;
-            if allocator.may_fill() {
-                self.follow_torch(py)?;
-            }
-            PyResult::Ok((sent, delivery, allocator, plan))
-        };
-        let (((payload, form), (routing, slots)), delivery, allocator, mut plan) =
-            prepare().inspect_err(|_| self.refuse(py))?;
-        let allocate = |rows| {
-            let sizes = [rows, self.local_experts()?];
-            let (received, inbox) = delivery.allocate(&allocator, (&form, &slots), sizes)?;
-            let (loads, waits) = (delivery.loads.clone(), delivery.waits.clone());
-            let pads = delivery.zero_padding && !delivery.worst_case;
-            if allocator.may_fill() || (delivery.zero_padding && !pads) {
-                self.follow_torch(py)?;
-            }
-            PyResult::Ok((received, read.complete(inbox, loads, waits, pads)?))
-        };
-
-        let rows = self.locked(|track| track.exchange.max_rows(delivery.layout).or_raise());
-        let early = (delivery.worst_case.then(|| allocate(rows?)).transpose())
-            .inspect_err(|_| self.refuse(py))?;
-        let filling = &mut plan.plan;
-        let received = match early {
-            Some((received, _)) if delivery.send_only => {
-                self.run(py, |own| own.send_dispatch(payload, routing, filling))?;
-                received
-            }
-            Some((received, inbox)) => {
-                self.run(py, |own| {
-                    own.dispatch_into(payload, routing, filling, inbox)
-                })?;
-                received
-            }
-            None => {
-                let counts = self.run(py, |own| {
-                    own.send_dispatch(payload, routing, filling)?;
-                    own.counts(filling)
-                })?;
-                let (received, inbox) = allocate(counts.rows)?;
-                if !delivery.send_only {
-                    self.run(py, |own| own.receive_dispatch(filling, inbox))?;
-                }
-                received
-            }
-        };
+        let (received, plan, unfilled) = self.deliver(payload, routing, delivery, true)?;
+        if let Some(inbox) = unfilled {
+            self.run(payload.py(), |own| own.receive_dispatch(&plan.plan, inbox))?;
+        }
         Ok((received, plan))
+    }
+
+    fn start_dispatch<'py>(
+        this: &Bound<'py, Self>,
+        payload: &Object<'py>,
+        routing: &Object<'py>,
+        delivery: &Object<'py>,
+    ) -> PyResult<(Object<'py>, Bound<'py, Plan>, ReceiveHalf)> {
+        let (received, plan, inbox) = this.get().deliver(payload, routing, delivery, false)?;
+        let plan = Bound::new(this.py(), plan)?;
+        let tensors = (&received, delivery).into_bound_py_any(this.py())?;
+        let receive = inbox
+            .map(|inbox| -> Receive { Box::new(|own, plan| own.receive_dispatch(plan, inbox)) });
+        let half = Self::receive_half(this, &plan, receive, tensors)?;
+        Ok((received, plan, half))
     }
 
     fn dispatch_into(
@@ -221,6 +191,17 @@ impl Exchange {
         })
     }
 
+    fn redispatch_into(&self, payload: &Object, plan: &Plan, inbox: &Object) -> PyResult<()> {
+        let py = payload.py();
+        let (payload, inbox) = self.read(py, plan, |read| {
+            Ok((read.payload(payload)?.0, read.inbox(inbox)?))
+        })?;
+        self.run(py, |exchange| {
+            exchange.send_redispatch(payload, &plan.plan)?;
+            exchange.receive_dispatch(&plan.plan, inbox)
+        })
+    }
+
     fn send_redispatch(&self, py: Python, payload: &Object, plan: &Plan) -> PyResult<()> {
         let (payload, _) = self.read(py, plan, |read| read.payload(payload))?;
         self.run(py, |exchange| exchange.send_redispatch(payload, &plan.plan))
@@ -245,6 +226,22 @@ impl Exchange {
         self.run(py, |exchange| {
             exchange.combine_into(combine, &plan.plan, combined)
         })
+    }
+
+    fn start_combine<'py>(
+        this: &Bound<'py, Self>,
+        combine: &Object<'py>,
+        plan: &Bound<'py, Plan>,
+        combined: Object<'py>,
+    ) -> PyResult<ReceiveHalf> {
+        let (py, own, read_plan) = (this.py(), this.get(), plan.try_borrow()?);
+        let (combine, sums) = own.read(py, &read_plan, |read| {
+            Ok((read.combine(combine)?, read.combined(&combined)?))
+        })?;
+        let sent = &read_plan.plan;
+        own.run(py, |exchange| exchange.send_combine(combine, sent))?;
+        let receive: Receive = Box::new(|own, plan| own.receive_combine(plan, sums));
+        Self::receive_half(this, plan, Some(receive), combined)
     }
 
     fn send_combine(&self, py: Python, combine: &Object, plan: &Plan) -> PyResult<()> {
@@ -281,13 +278,21 @@ impl Exchange {
         });
     }
 
+    fn record(&self) -> PyResult<Event> {
+        self.locked(|track| match track.exchange.device() {
+            Device::Cuda(stream) => Event::record(stream).or_raise(),
+            _ => Err(invalid("an exchange on the CPU has no stream.")),
+        })
+    }
+
     fn synchronize(&self, py: Python) -> PyResult<()> {
         self.run(py, ferry_ep::Exchange::synchronize)
     }
 
     fn close(&self, py: Python) -> PyResult<()> {
         if let Some(track) = self.lock()?.take() {
-            let stream = self.next_stream(py).ok().flatten();
+            let current = self.torchs_stream(py).ok().flatten();
+            let stream = current.map(|current| self.stream().unwrap_or(current));
             py.detach(|| track.close(stream));
         }
         Ok(())
@@ -305,6 +310,63 @@ impl Exchange {
             gpu,
             device,
         }
+    }
+
+    /// Sends a dispatch and allocates its results. If `whole` and their sizes are known beforehand,
+    /// it also receives. Otherwise it returns the inbox for that.
+    fn deliver<'py>(
+        &self,
+        payload: &Object<'py>,
+        routing: &Object<'py>,
+        delivery: &Object<'py>,
+        whole: bool,
+    ) -> PyResult<(Object<'py>, Plan, Option<Inbox<'static>>)> {
+        let py = payload.py();
+        let read = Reader(self.device.bind(py));
+        let prepare = || {
+            let sent = (read.payload(payload)?, read.routing(routing)?);
+            let delivery = Delivery::read(delivery)?;
+            let allocator = Allocator::on(read.0, self.gpu)?;
+            let plan = self.allocate_plan(py, &allocator, delivery.layout)?;
+            PyResult::Ok((sent, delivery, allocator, plan))
+        };
+        let (((payload, form), (routing, slots)), delivery, allocator, mut plan) =
+            prepare().inspect_err(|_| self.refuse(py))?;
+        let allocate =
+            |rows| delivery.allocate(&allocator, (&form, &slots), [rows, self.local_experts()?]);
+        let filling = &mut plan.plan;
+
+        if !delivery.worst_case {
+            let counts = self.run(py, |own| {
+                own.send_dispatch(payload, routing, filling)?;
+                own.counts(filling)
+            })?;
+            let (received, inbox) = allocate(counts.rows)?;
+            return Ok((received, plan, Some(inbox)));
+        }
+        let rows = self.locked(|track| track.exchange.max_rows(delivery.layout).or_raise());
+        let (received, inbox) = rows.and_then(allocate).inspect_err(|_| self.refuse(py))?;
+        let unfilled = self.run(py, |own| match whole {
+            true => (own.dispatch_into(payload, routing, filling, inbox)).map(|()| None),
+            false => (own.send_dispatch(payload, routing, filling)).map(|()| Some(inbox)),
+        })?;
+        Ok((received, plan, unfilled))
+    }
+
+    /// What is left of the call that has just been sent. `receive` points into `tensors`.
+    fn receive_half(
+        this: &Bound<Self>,
+        plan: &Bound<Plan>,
+        receive: Option<Receive>,
+        tensors: Object,
+    ) -> PyResult<ReceiveHalf> {
+        Ok(ReceiveHalf {
+            exchange: this.clone().unbind(),
+            plan: plan.clone().unbind(),
+            stream: this.get().locked(|track| Ok(track.stream))?,
+            receive: Mutex::new(receive),
+            _tensors: tensors.unbind(),
+        })
     }
 
     fn allocate_plan<'py>(
@@ -354,27 +416,29 @@ impl Exchange {
         work((self.lock()?.as_mut()).ok_or_else(|| invalid("the exchange has been closed."))?)
     }
 
-    fn next_stream(&self, py: Python) -> PyResult<Option<usize>> {
-        let of = |gpu| self.stream().map_or_else(|| current_stream(py, gpu), Ok);
-        self.gpu.map(of).transpose()
+    pub fn detached<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut Track) -> ferry_ep::Result<T> + Send,
+    ) -> PyResult<T> {
+        self.locked(|track| py.detach(|| work(track)).or_raise())
     }
 
-    /// Keeps a call on a stream of its own behind what torch has queued on the current one.
-    fn follow_torch(&self, py: Python) -> PyResult<()> {
-        let (Some(gpu), Some(_)) = (self.gpu, self.stream()) else {
-            return Ok(());
-        };
-        let current = Some(current_stream(py, gpu)?);
-        self.locked(|track| track.run(current, |_| Ok(())).or_raise())
+    fn torchs_stream(&self, py: Python) -> PyResult<Option<usize>> {
+        self.gpu.map(|gpu| current_stream(py, gpu)).transpose()
     }
 
+    /// Makes a call after all that torch has queued on its current stream, fills of new tensors too.
     fn run<T: Send>(
         &self,
         py: Python,
         call: impl FnOnce(&mut ferry_ep::Exchange) -> ferry_ep::Result<T> + Send,
     ) -> PyResult<T> {
-        let stream = self.next_stream(py)?;
-        self.locked(|track| py.detach(|| track.run(stream, call)).or_raise())
+        let (own, current) = (self.stream(), self.torchs_stream(py)?);
+        self.detached(py, |track| match own.zip(current) {
+            Some((own, current)) => track.run_aside(own, current, call),
+            None => track.run(current, call),
+        })
     }
 
     /// Reads the arguments of a send. If they are refused, the peers are told not to wait for it.

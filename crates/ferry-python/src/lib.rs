@@ -9,10 +9,12 @@ mod arguments;
 mod error;
 mod exchange;
 mod group;
+mod half;
 mod matrix;
 mod plan;
 mod received;
 mod settings;
+mod streams;
 mod torch;
 mod track;
 
@@ -29,8 +31,10 @@ mod _native {
     use crate::{
         exchange::Exchange,
         group::Group,
+        half::ReceiveHalf,
         plan::{Counts, Plan},
         settings::{contiguous_placement, window_bytes},
+        streams::Event,
         torch::current_stream,
     };
 

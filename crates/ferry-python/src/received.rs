@@ -10,7 +10,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
 use crate::allocator::Allocator;
-use crate::arguments::{Form, Part, Slots};
+use crate::arguments::{Form, Part, Reader, Slots};
 use crate::error::invalid;
 use crate::settings::parse_layout;
 use crate::{Object, Optional};
@@ -21,17 +21,16 @@ type Add = fn(Inbox<'static>, ViewMut<'static>) -> Inbox<'static>;
 pub struct Delivery<'py> {
     pub layout: Layout,
     pub worst_case: bool,
-    pub zero_padding: bool,
+    zero_padding: bool,
     slab_scales: bool,
-    pub loads: Optional<'py>,
-    pub waits: Optional<'py>,
-    pub send_only: bool,
+    loads: Optional<'py>,
+    waits: Optional<'py>,
 }
 
 impl<'py> Delivery<'py> {
     pub fn read(tuple: &Object<'py>) -> PyResult<Self> {
-        let (layout, align, worst_case, zero_padding, slab_scales, loads, waits, send_only) =
-            tuple.extract::<(Object, _, bool, _, _, _, _, _)>()?;
+        let (layout, align, worst_case, zero_padding, slab_scales, loads, waits) =
+            tuple.extract::<(Object, _, bool, _, _, _, _)>()?;
         let layout = parse_layout(layout.extract()?, align)?;
         if slab_scales && layout != Layout::Padded {
             return Err(invalid("slab_scales: only the padded layout has slabs."));
@@ -43,7 +42,6 @@ impl<'py> Delivery<'py> {
             slab_scales,
             loads,
             waits,
-            send_only,
         })
     }
 
@@ -122,6 +120,9 @@ impl<'py> Delivery<'py> {
                 (inbox, *part) = (add(inbox, matrix.view_mut()), Some(tensor));
             }
         }
+        let (loads, waits) = (self.loads.clone(), self.waits.clone());
+        let pads = self.zero_padding && !self.worst_case;
+        let inbox = Reader(allocator.device).complete(inbox, loads, waits, pads)?;
         Ok((named(PyTuple::new(py, parts)?)?, inbox))
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{process, ptr};
 
-use ferry_ep::cudarc::driver::sys::{CUcontext, CUstreamCaptureStatus};
-use ferry_ep::cudarc::driver::{CudaStream, result};
-use ferry_ep::{Device, Error, Exchange, Result};
+use ferry_ep::{Device, Exchange, Result};
+
+use crate::streams::{KeptContext, follow, fork, is_capturing};
 
 pub struct Track {
     pub exchange: Exchange,
@@ -15,7 +15,7 @@ pub struct Track {
     /// The stream of the exchange's own memory, on which it is dropped.
     home: Device,
     /// The `CUstream` of the last call.
-    stream: Option<usize>,
+    pub stream: Option<usize>,
     process: u32,
 }
 
@@ -59,6 +59,19 @@ impl Track {
         call(&mut self.exchange)
     }
 
+    /// Makes a call on `stream`, also after what torch's `current` one has so far.
+    pub fn run_aside<T>(
+        &mut self,
+        stream: usize,
+        current: usize,
+        call: impl FnOnce(&mut Exchange) -> Result<T>,
+    ) -> Result<T> {
+        if let Device::Cuda(home) = &self.home {
+            fork(home.context(), stream, current)?;
+        }
+        self.run(Some(stream), call)
+    }
+
     /// Drops the exchange after its calls, and after any graphs replayed on `stream`.
     pub fn close(mut self, stream: Option<usize>) {
         // A forked child would tell the peers that its parent has left.
@@ -74,43 +87,5 @@ impl Track {
         // After a driver error nothing runs any more.
         let _ = follow(&self.home, self.exchange.device());
         drop(self);
-    }
-}
-
-/// No edge can enter or leave a capture. There, whoever replays the graph keeps the order.
-fn follow(next: &Device, last: &Device) -> Result<()> {
-    match (next, last) {
-        (Device::Cuda(next), Device::Cuda(last)) if is_capturing(next) == is_capturing(last) => {
-            next.join(last).map_err(|source| Error::Cuda {
-                doing: "joining streams",
-                source,
-            })
-        }
-        _ => Ok(()),
-    }
-}
-
-fn is_capturing(stream: &CudaStream) -> bool {
-    (stream.capture_status())
-        .is_ok_and(|status| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-}
-
-/// Puts the thread's CUDA context back, which is also torch's current device.
-struct KeptContext(Option<CUcontext>);
-
-impl KeptContext {
-    fn new(uses_cuda: bool) -> Self {
-        Self((uses_cuda.then(result::ctx::get_current)).and_then(|context| context.ok()?))
-    }
-}
-
-impl Drop for KeptContext {
-    fn drop(&mut self) {
-        if let Some(context) = self.0
-            && result::ctx::get_current() != Ok(Some(context))
-        {
-            // SAFETY: it was current a moment ago, and torch keeps its contexts.
-            let _ = unsafe { result::ctx::set_current(context) };
-        }
     }
 }

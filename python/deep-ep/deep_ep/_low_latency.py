@@ -1,10 +1,10 @@
 """Low-latency mode: a slab for each expert, for decode. No call waits for the host."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 import ferry_ep
@@ -13,8 +13,8 @@ from ferry_ep import raw
 from ._checks import require
 from ._member import Member
 from ._rows import Rows
-from ._streams import HoldingEvent
-from .utils import EventHandle, EventOverlap
+from ._streams import run_aside
+from .utils import EventOverlap
 
 TRACKS = 2
 Hook = Callable[[], None]
@@ -37,7 +37,8 @@ class Slabs:
         return next(self._turns)
 
 
-class LowLatencyHandle(NamedTuple):
+@dataclass(eq=False, slots=True)
+class LowLatencyHandle:
     slabs: Slabs
     plan: raw.Plan
     ids: Tensor
@@ -78,72 +79,35 @@ class LowLatency:
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
         track, (loads, waits) = slabs.take_turn(asynchronous, hooked), statistics
         # A payload, a routing and a delivery, as plain tuples to spare the host.
-        sent: Any = (
-            (x, None, cast),
-            (ids, None),
-            ("padded", 1, True, False, True, loads, waits, hooked),
-        )
-        if asynchronous:
-            (got, plan), event = self._run_aside(track, track.dispatch, sent)
-        else:
-            (got, plan), event = track.dispatch(*sent), None
-        hook = None
+        sent: Any = (x, None, cast), (ids, None), ("padded", 1, True, False, True, loads, waits)
+        event = hook = None
         if hooked:
-            inbox = raw.Inbox(got.rows, got.scales, counts=got.counts, loads=loads, waits=waits)
-            hook = _hook(track, track.receive_dispatch, plan, inbox)
+            got, plan, hook = track.start_dispatch(*sent)
+        elif asynchronous:
+            (got, plan), event = run_aside(self._member, track, track.dispatch, sent)
+        else:
+            got, plan = track.dispatch(*sent)
         rows = got.rows if got.scales is None else (got.rows, got.scales)
         return rows, got.counts, LowLatencyHandle(slabs, plan, ids), EventOverlap(event), hook
 
     def combine(
         self,
         x: Tensor,
+        weights: Tensor,
         handle: LowLatencyHandle,
-        combined: raw.Combined,
+        out: Tensor,
+        waits: Tensor | None,
         asynchronous: bool,
         hooked: bool,
-    ) -> tuple[EventOverlap, Hook | None]:
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
         track = handle.slabs.take_turn(asynchronous, hooked)
-        combine, plan = raw.Combine(x, False, True), handle.plan
+        # Likewise an exact combine, its plan, and where it writes.
+        sent = (x, False, True, None), handle.plan, (out, None, weights, None, waits)
+        event = hook = None
         if hooked:
-            track.send_combine(combine, plan)
-            return EventOverlap(), _hook(track, track.receive_combine, plan, combined)
-        if asynchronous:
-            _, event = self._run_aside(track, track.combine_into, (combine, plan, combined))
-            return EventOverlap(event), None
-        track.combine_into(combine, plan, combined)
-        return EventOverlap(), None
-
-    def _run_aside(
-        self, track: raw.Exchange, call: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> tuple[Any, EventHandle]:
-        """Makes a call on the private stream. Its tensors are all the current stream's."""
-        if track.device.type != "cuda":
-            return call(*arguments), EventHandle()
-        current, private = (
-            torch.cuda.current_stream(track.device),
-            self._member.stream(track.device),
-        )
-        private.wait_stream(current)
-        try:
-            results = _on_stream(track, private.cuda_stream, call, *arguments)
-        except BaseException:
-            current.wait_stream(private)
-            raise
-        return results, HoldingEvent(private, current, (arguments, results))
-
-
-def _hook(track: raw.Exchange, receive: Callable[..., None], *arguments: object) -> Hook:
-    """The receive half, on the stream that the send has just had."""
-    gpu = track.device.index
-    stream = None if gpu is None else raw.current_stream(gpu)
-    return lambda: _on_stream(track, stream, receive, *arguments)
-
-
-def _on_stream(
-    track: raw.Exchange, stream: int | None, call: Callable[..., Any], *arguments: object
-) -> Any:
-    track.stream = stream
-    try:
-        return call(*arguments)
-    finally:
-        track.stream = None
+            hook = track.start_combine(*sent)
+        elif asynchronous:
+            _, event = run_aside(self._member, track, track.combine_into, sent)
+        else:
+            track.combine_into(*sent)
+        return out, EventOverlap(event), hook

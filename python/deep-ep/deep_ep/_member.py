@@ -24,9 +24,10 @@ class Member:
         self._destroyed = False
 
     def stream(self, device: torch.device) -> torch.cuda.Stream:
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        return self._streams[device]
+        stream = self._streams.get(device)
+        if stream is None:
+            stream = self._streams[device] = torch.cuda.Stream(device, priority=-1)
+        return stream
 
     def open(self, device: torch.device, config: ferry_ep.Config) -> list[raw.Exchange]:
         """Sets up an exchange, together with every other rank, and returns its tracks."""

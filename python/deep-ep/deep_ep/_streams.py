@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,26 +84,46 @@ def running(
         tensor.record_stream(compute)
 
 
-class HoldingEvent(EventHandle):
-    """The end of a call on a private stream, whose tensors are all the `owner` stream's.
+def run_aside(
+    member: Member, track: raw.Exchange, call: Callable[..., Any], arguments: tuple[Any, ...]
+) -> tuple[Any, EventHandle]:
+    """Makes one of a track's calls on the private stream. Its tensors are the current stream's."""
+    device = track.device
+    gpu = device.index
+    if gpu is None:
+        return call(*arguments), EventHandle()
+    private = member.stream(device)
+    track.stream = private.cuda_stream
+    try:
+        results = call(*arguments)
+    except BaseException:
+        torch.cuda.current_stream(device).wait_stream(private)
+        raise
+    finally:
+        track.stream = None
+    return results, _HoldingEvent(track.record(), gpu, private, (arguments, results))
+
+
+class _HoldingEvent(EventHandle):
+    """The end of a call on a private stream, whose tensors are all the current stream's.
 
     It holds them until that stream has waited. `record_stream` would do, but then a graph reuses
     none of their memory, and decode captures the slabs of every layer.
     """
 
     def __init__(
-        self, private: torch.cuda.Stream, owner: torch.cuda.Stream, tensors: Iterable[object]
+        self, end: raw.Event, gpu: int, private: torch.cuda.Stream, held: tuple[object, ...]
     ) -> None:
-        self._tensors = list(_on_gpu(tensors))
-        self._private, self._owner = private, owner
-        self._event = private.record_event()
+        self._end, self._gpu, self._private, self._held = end, gpu, private, held
+        self._owner = raw.current_stream(gpu)
 
     def current_stream_wait(self) -> None:
-        current = torch.cuda.current_stream(self._private.device)
-        current.wait_event(self._event)
+        current = raw.current_stream(self._gpu)
+        self._end.wait(current)
         if current == self._owner:
-            self._tensors.clear()
+            self._held = ()
 
     def __del__(self) -> None:
-        for tensor in self._tensors:
-            tensor.record_stream(self._private)
+        if self._held:
+            for tensor in _on_gpu(self._held):
+                tensor.record_stream(self._private)

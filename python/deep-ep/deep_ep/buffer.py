@@ -209,7 +209,7 @@ class Buffer:
         slabs = self._low_latency.slabs(x, top_k, num_max_dispatch_tokens_per_rank, num_experts)
         statistics = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         return self._low_latency.dispatch(
-            slabs, x, topk_idx, cast, statistics, async_finish, bool(return_recv_hook)
+            slabs, x, topk_idx, cast, statistics, async_finish, return_recv_hook
         )
 
     def low_latency_combine(
@@ -241,8 +241,9 @@ class Buffer:
             weights = weights.masked_fill(topk_idx < 0, 0)
         if out is None:
             out = x.new_empty(handle.plan.tokens, x.shape[2])
-        combined = raw.Combined(out, None, weights, None, combine_wait_recv_cost_stats)
-        return out, *self._low_latency.combine(x, handle, combined, async_finish, return_recv_hook)
+        return self._low_latency.combine(
+            x, weights, handle, out, combine_wait_recv_cost_stats, async_finish, return_recv_hook
+        )
 
     def low_latency_query_mask_buffer(self, out: Tensor) -> None:
         _mask.query(self._member, self._low_latency.masking_windows(), out)

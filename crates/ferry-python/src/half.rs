@@ -1,0 +1,39 @@
+//! A receive half whose arguments were read with those of its send.
+
+use std::sync::{Mutex, PoisonError};
+
+use ferry_ep::Error;
+use pyo3::prelude::*;
+
+use crate::exchange::Exchange;
+use crate::plan::Plan;
+
+pub type Receive =
+    Box<dyn FnOnce(&mut ferry_ep::Exchange, &ferry_ep::Plan) -> ferry_ep::Result<()> + Send>;
+
+#[pyclass(frozen, module = "ferry_ep._native")]
+pub struct ReceiveHalf {
+    pub exchange: Py<Exchange>,
+    pub plan: Py<Plan>,
+    /// The `CUstream` of the send.
+    pub stream: Option<usize>,
+    /// `None` once it has run.
+    pub receive: Mutex<Option<Receive>>,
+    /// Keeps alive all that it reads and writes.
+    pub _tensors: Py<PyAny>,
+}
+
+#[pymethods]
+impl ReceiveHalf {
+    fn __call__(&self, py: Python) -> PyResult<()> {
+        let plan = &self.plan.try_borrow(py)?.plan;
+        let take = || (self.receive.lock().unwrap_or_else(PoisonError::into_inner)).take();
+        let receive = |exchange: &mut ferry_ep::Exchange| match take() {
+            Some(receive) => receive(exchange, plan),
+            None => Err(Error::Invalid(
+                "there is nothing to receive: this half has already run.".to_owned(),
+            )),
+        };
+        (self.exchange.get()).detached(py, |track| track.run(self.stream, receive))
+    }
+}
