@@ -126,6 +126,28 @@ def test_the_bound_on_tokens_may_change_with_each_call(job):
     assert_same(loads, expected)
 
 
+@pytest.mark.parametrize("timing", ["whole", "deferred", "after an event"])
+def test_worst_case_and_cached_dispatches_may_be_split_or_not(job, timing):
+    buffer, batch = new_buffer(job), job.batch()
+    options = {
+        "do_cpu_sync": False,
+        "defer_epilogue": timing == "deferred",
+        "async_with_compute_stream": timing == "deferred",
+        "previous_event_before_epilogue": buffer.capture() if timing == "after an event" else None,
+    }
+
+    def results(returned):
+        return returned.wait() if timing == "deferred" else returned[:-1]
+
+    rows, ids, weights, handle = results(dispatch(buffer, batch, **options))
+    again, *_ = results(buffer.dispatch(-batch.x, handle=handle, **options))
+    real = len(batch.arrivals)
+    assert_same(rows[:real], batch.all_x[batch.arrivals])
+    assert_same(again[:real], -rows[:real])
+    assert_same(ids[:real], batch.received_ids)
+    assert_same(weights[:real], batch.received_weights)
+
+
 @pytest.mark.parametrize("biases", [0, 1, 2])
 def test_a_deferred_epilogue_runs_in_the_wait(job, biases):
     buffer, batch = new_buffer(job), job.batch()

@@ -1,6 +1,10 @@
-"""The send halves of `ElasticBuffer`'s calls. Each returns its receive half."""
+"""`ElasticBuffer`'s calls. Each returns its epilogue, which gives the results.
+
+A call that runs `in_halves` leaves its receive half to the epilogue. A whole one is faster.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,46 +37,57 @@ class Delivery(NamedTuple):
 
 
 def dispatch(
-    payload: raw.Payload, routing: raw.Routing, handle: EPHandle, delivery: Delivery, sync: bool
+    payload: raw.Payload,
+    routing: raw.Routing,
+    handle: EPHandle,
+    delivery: Delivery,
+    sync: bool,
+    in_halves: bool,
 ) -> Callable[[], Dispatched]:
+    """With a CPU `sync` it always runs in halves, because the sizes are known only between them."""
     exchange, plan = handle._exchange(Room()), handle._plan
-    exchange.send_dispatch(payload, routing, plan)
 
-    def receive() -> Dispatched:
-        experts, weights = exchange.local_experts, routing.weights
+    def fill(call: Callable[[raw.Inbox], None]) -> Dispatched:
+        experts, ids, weights = exchange.local_experts, routing.ids, None
         handle._count_on_host(exchange.counts(plan) if sync else None, experts)
-        if weights is not None:
-            slots = () if handle.do_expand else (weights.shape[1],)
-            weights = weights.new_empty((handle._rows, *slots))
-        counts = routing.ids.new_empty(experts, dtype=torch.int32)
+        if routing.weights is not None:
+            slots = () if handle.do_expand else (ids.shape[1],)
+            weights = ids.new_empty((handle._rows, *slots), dtype=torch.float32)
+        counts = ids.new_empty(experts, dtype=torch.int32)
         offsets = counts.new_empty(experts + 1) if handle.do_expand else None
         inbox = delivery.inbox(payload, handle)
         inbox = inbox._replace(weights=weights, counts=counts, offsets=offsets)
-        exchange.receive_dispatch(plan, inbox)
+        call(inbox)
         handle._count_on_device(counts, offsets)
         return _rows.rows_of(inbox), inbox.ids, weights, handle
 
-    return receive
+    if sync or in_halves:
+        exchange.send_dispatch(payload, routing, plan)
+        return partial(fill, partial(exchange.receive_dispatch, plan))
+    results = fill(partial(exchange.dispatch_into, payload, routing, plan))
+    return lambda: results
 
 
 def redispatch(
-    payload: raw.Payload, handle: EPHandle, delivery: Delivery
+    payload: raw.Payload, handle: EPHandle, delivery: Delivery, in_halves: bool
 ) -> Callable[[], Dispatched]:
-    exchange = handle._exchange(Room.of(payload))
-    exchange.send_redispatch(payload, handle._plan)
+    exchange, plan = handle._exchange(Room.of(payload)), handle._plan
 
-    def receive() -> Dispatched:
+    def fill(call: Callable[[raw.Inbox], None]) -> Dispatched:
         inbox = delivery.inbox(payload, handle)
-        exchange.receive_dispatch(handle._plan, inbox)
+        call(inbox)
         return _rows.rows_of(inbox), inbox.ids, None, handle
 
-    return receive
+    if in_halves:
+        exchange.send_redispatch(payload, plan)
+        return partial(fill, partial(exchange.receive_dispatch, plan))
+    results = fill(partial(exchange.redispatch_into, payload, plan))
+    return lambda: results
 
 
 def combine(
     x: Tensor, handle: EPHandle, weights: Tensor | None, bias: _rows.Bias, in_halves: bool
 ) -> Callable[[], Combined]:
-    """Unless it runs `in_halves` the work is all done here, which spares a rank's own rows a copy."""
     rows, bias, finish = _rows.with_bias(x, bias)
     exchange, plan = handle._exchange(_rows.room_to_combine(rows)), handle._plan
     sent = raw.Combine(rows, exact=handle._window.exact and handle.do_expand, gradients=weights)

@@ -54,19 +54,18 @@ class Normal:
         self, payload: raw.Payload, routing: raw.Routing, experts: int, worst: int, sms: int
     ) -> tuple[raw.Inbox, list[int], NormalHandle]:
         """With `worst` rows, the host does not wait and there are no counts."""
-        ids, weights = routing
-        window = self._window_for(payload, ids.shape[1], experts, worst, sms)
+        window = self._window_for(payload, routing.ids.shape[1], experts, worst, sms)
         exchange = window.fit(Room())
         plan = exchange.new_plan("by-rank")
-        exchange.send_dispatch(payload, routing, plan)
-        counts = None if worst else exchange.counts(plan)
-        rows = worst if counts is None else counts.rows
-        inbox = _rows.new_inbox(payload, rows)
-        if weights is not None:
-            slots = rows, ids.shape[1]
-            inbox = inbox._replace(ids=ids.new_empty(slots), weights=weights.new_empty(slots))
-        exchange.receive_dispatch(plan, inbox)
-        return inbox, [] if counts is None else counts.per_expert, NormalHandle(window, plan, rows)
+        if worst:
+            inbox, per_expert = _new_inbox(payload, routing, worst), []
+            exchange.dispatch_into(payload, routing, plan, inbox)
+        else:
+            exchange.send_dispatch(payload, routing, plan)
+            counts = exchange.counts(plan)
+            inbox, per_expert = _new_inbox(payload, routing, counts.rows), counts.per_expert
+            exchange.receive_dispatch(plan, inbox)
+        return inbox, per_expert, NormalHandle(window, plan, len(inbox.rows))
 
     def routing_by_rank(self, in_rank: Tensor, experts: int) -> raw.Routing:
         """Ids that send each token to the ranks that it is marked for."""
@@ -113,8 +112,7 @@ class Normal:
 
 def redispatch(payload: raw.Payload, handle: NormalHandle) -> raw.Inbox:
     exchange, inbox = handle.window.fit(Room.of(payload)), _rows.new_inbox(payload, handle.rows)
-    exchange.send_redispatch(payload, handle.plan)
-    exchange.receive_dispatch(handle.plan, inbox)
+    exchange.redispatch_into(payload, handle.plan, inbox)
     return inbox
 
 
@@ -131,6 +129,17 @@ def combine_weights(weights: Tensor, handle: NormalHandle) -> Tensor:
     top_k = weights.shape[1]
     sums = combine(F.pad(weights, (0, -top_k % 4)).contiguous(), handle)
     return sums[:, :top_k].contiguous()
+
+
+def _new_inbox(payload: raw.Payload, routing: raw.Routing, rows: int) -> raw.Inbox:
+    """Ids are received only with weights. Without those they were made up here."""
+    inbox, (ids, weights) = _rows.new_inbox(payload, rows), routing
+    if weights is None:
+        return inbox
+    slots = rows, ids.shape[1]
+    return inbox._replace(
+        ids=ids.new_empty(slots), weights=ids.new_empty(slots, dtype=torch.float32)
+    )
 
 
 def _with_headroom(tokens: int) -> int:

@@ -113,6 +113,7 @@ class ElasticBuffer:
         payload, loads = _rows.payload_of(x), cumulative_local_expert_recv_stats
         delivery = Delivery(use_tma_aligned_col_major_sf, do_zero_padding, loads)
         device, sync = payload.rows.device, do_cpu_sync is None or do_cpu_sync
+        in_halves = defer_epilogue or previous_event_before_epilogue is not None
         with running(self._member, device, previous_event, async_with_compute_stream) as call:
             if handle is not None:
                 _require_handle(handle)
@@ -123,7 +124,7 @@ class ElasticBuffer:
                     do_expand=do_expand and not handle.do_expand,
                     expert_alignment=expert_alignment not in (None, handle.expert_alignment),
                 )
-                receive = _elastic_calls.redispatch(payload, handle, delivery)
+                receive = _elastic_calls.redispatch(payload, handle, delivery, in_halves)
             elif num_experts is None:
                 raise InvalidError("dispatch needs a handle, or num_experts.")
             else:
@@ -145,7 +146,9 @@ class ElasticBuffer:
                     "throughput" if sync or tokens > MOST_DECODE_TOKENS else "latency",
                 )
                 routing = raw.Routing(ids, topk_weights)
-                receive = _elastic_calls.dispatch(payload, routing, handle, delivery, sync)
+                receive = _elastic_calls.dispatch(
+                    payload, routing, handle, delivery, sync, in_halves
+                )
             call.keep(payload, topk_idx, topk_weights, loads)
             results = _finish(call, receive, handle, previous_event_before_epilogue, defer_epilogue)
         return results
