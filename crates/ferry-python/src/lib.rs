@@ -9,7 +9,6 @@ mod arguments;
 mod error;
 mod exchange;
 mod group;
-mod half;
 mod matrix;
 mod plan;
 mod received;
@@ -29,9 +28,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        exchange::Exchange,
+        exchange::{Exchange, ReceiveHalf},
         group::Group,
-        half::ReceiveHalf,
         plan::{Counts, Plan},
         settings::{contiguous_placement, window_bytes},
         streams::Event,

@@ -5,7 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use ferry_ep::Error;
 use pyo3::prelude::*;
 
-use crate::exchange::Exchange;
+use super::Exchange;
+use crate::Object;
 use crate::plan::Plan;
 
 pub type Receive =
@@ -13,14 +14,32 @@ pub type Receive =
 
 #[pyclass(frozen, module = "ferry_ep._native")]
 pub struct ReceiveHalf {
-    pub exchange: Py<Exchange>,
-    pub plan: Py<Plan>,
+    exchange: Py<Exchange>,
+    plan: Py<Plan>,
     /// The `CUstream` of the send.
-    pub stream: Option<usize>,
+    stream: Option<usize>,
     /// `None` once it has run.
-    pub receive: Mutex<Option<Receive>>,
+    receive: Mutex<Option<Receive>>,
     /// Keeps alive all that it reads and writes.
-    pub _tensors: Py<PyAny>,
+    _tensors: Py<PyAny>,
+}
+
+impl ReceiveHalf {
+    /// What is left of the call that has just been sent. `receive` points into `tensors`.
+    pub(super) fn after_send(
+        exchange: &Bound<Exchange>,
+        plan: &Bound<Plan>,
+        receive: Option<Receive>,
+        tensors: Object,
+    ) -> PyResult<Self> {
+        Ok(Self {
+            exchange: exchange.clone().unbind(),
+            plan: plan.clone().unbind(),
+            stream: exchange.get().locked(|track| Ok(track.stream))?,
+            receive: Mutex::new(receive),
+            _tensors: tensors.unbind(),
+        })
+    }
 }
 
 #[pymethods]

@@ -1,20 +1,23 @@
 //! The calls. Each reads its arguments, then lets go of the GIL.
 
+mod allocating;
+mod half;
+
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
-use ferry_ep::{Device, Inbox, Layout, Placement};
+use ferry_ep::{Device, Placement};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
+use self::half::Receive;
+pub use self::half::ReceiveHalf;
 use crate::Object;
 use crate::allocator::Allocator;
 use crate::arguments::Reader;
 use crate::error::{Raise, invalid};
 use crate::group::Group;
-use crate::half::{Receive, ReceiveHalf};
 use crate::matrix::Matrix;
 use crate::plan::{Counts, Plan};
-use crate::received::Delivery;
 use crate::settings::{count, parse_layout, parse_mode, read_config};
 use crate::streams::Event;
 use crate::torch::current_stream;
@@ -157,7 +160,7 @@ impl Exchange {
         let tensors = (&received, delivery).into_bound_py_any(this.py())?;
         let receive = inbox
             .map(|inbox| -> Receive { Box::new(|own, plan| own.receive_dispatch(plan, inbox)) });
-        let half = Self::receive_half(this, &plan, receive, tensors)?;
+        let half = ReceiveHalf::after_send(this, &plan, receive, tensors)?;
         Ok((received, plan, half))
     }
 
@@ -241,7 +244,7 @@ impl Exchange {
         let sent = &read_plan.plan;
         own.run(py, |exchange| exchange.send_combine(combine, sent))?;
         let receive: Receive = Box::new(|own, plan| own.receive_combine(plan, sums));
-        Self::receive_half(this, plan, Some(receive), combined)
+        ReceiveHalf::after_send(this, plan, Some(receive), combined)
     }
 
     fn send_combine(&self, py: Python, combine: &Object, plan: &Plan) -> PyResult<()> {
@@ -312,94 +315,6 @@ impl Exchange {
         }
     }
 
-    /// Sends a dispatch and allocates its results. If `whole` and their sizes are known beforehand,
-    /// it also receives. Otherwise it returns the inbox for that.
-    fn deliver<'py>(
-        &self,
-        payload: &Object<'py>,
-        routing: &Object<'py>,
-        delivery: &Object<'py>,
-        whole: bool,
-    ) -> PyResult<(Object<'py>, Plan, Option<Inbox<'static>>)> {
-        let py = payload.py();
-        let read = Reader(self.device.bind(py));
-        let prepare = || {
-            let sent = (read.payload(payload)?, read.routing(routing)?);
-            let delivery = Delivery::read(delivery)?;
-            let allocator = Allocator::on(read.0, self.gpu)?;
-            let plan = self.allocate_plan(py, &allocator, delivery.layout)?;
-            PyResult::Ok((sent, delivery, allocator, plan))
-        };
-        let (((payload, form), (routing, slots)), delivery, allocator, mut plan) =
-            prepare().inspect_err(|_| self.refuse(py))?;
-        let allocate =
-            |rows| delivery.allocate(&allocator, (&form, &slots), [rows, self.local_experts()?]);
-        let filling = &mut plan.plan;
-
-        if !delivery.worst_case {
-            let counts = self.run(py, |own| {
-                own.send_dispatch(payload, routing, filling)?;
-                own.counts(filling)
-            })?;
-            let (received, inbox) = allocate(counts.rows)?;
-            return Ok((received, plan, Some(inbox)));
-        }
-        let rows = self.locked(|track| track.exchange.max_rows(delivery.layout).or_raise());
-        let (received, inbox) = rows.and_then(allocate).inspect_err(|_| self.refuse(py))?;
-        let unfilled = self.run(py, |own| match whole {
-            true => (own.dispatch_into(payload, routing, filling, inbox)).map(|()| None),
-            false => (own.send_dispatch(payload, routing, filling)).map(|()| Some(inbox)),
-        })?;
-        Ok((received, plan, unfilled))
-    }
-
-    /// What is left of the call that has just been sent. `receive` points into `tensors`.
-    fn receive_half(
-        this: &Bound<Self>,
-        plan: &Bound<Plan>,
-        receive: Option<Receive>,
-        tensors: Object,
-    ) -> PyResult<ReceiveHalf> {
-        Ok(ReceiveHalf {
-            exchange: this.clone().unbind(),
-            plan: plan.clone().unbind(),
-            stream: this.get().locked(|track| Ok(track.stream))?,
-            receive: Mutex::new(receive),
-            _tensors: tensors.unbind(),
-        })
-    }
-
-    fn allocate_plan<'py>(
-        &self,
-        py: Python<'py>,
-        allocator: &Allocator<'_, 'py>,
-        layout: Layout,
-    ) -> PyResult<Plan> {
-        let (memory, bytes) = allocator.list(allocator.torch.uint8.bind(py), self.plan_bytes)?;
-        self.plan_at(memory, bytes.address, layout, None)
-    }
-
-    /// `memory` has a plan's size, and starts at `address`.
-    fn plan_at(
-        &self,
-        memory: Object,
-        address: u64,
-        layout: Layout,
-        filled: Option<[usize; 2]>,
-    ) -> PyResult<Plan> {
-        self.locked(|track| {
-            // SAFETY: the plan keeps its tensor, which has the size, and serves one lineage.
-            let plan =
-                unsafe { track.exchange.plan_from_raw(address, layout, filled) }.or_raise()?;
-            Ok(Plan {
-                per_rank_offset: plan.per_rank_address() - address,
-                plan,
-                memory: memory.unbind(),
-                lineage: track.lineage,
-            })
-        })
-    }
-
     /// Never blocks: the thread that holds the lock may need the GIL.
     fn lock(&self) -> PyResult<MutexGuard<'_, Option<Track>>> {
         match self.track.try_lock() {
@@ -416,7 +331,7 @@ impl Exchange {
         work((self.lock()?.as_mut()).ok_or_else(|| invalid("the exchange has been closed."))?)
     }
 
-    pub fn detached<T: Send>(
+    fn detached<T: Send>(
         &self,
         py: Python,
         work: impl FnOnce(&mut Track) -> ferry_ep::Result<T> + Send,
