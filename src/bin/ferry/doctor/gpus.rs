@@ -55,8 +55,8 @@ pub fn examine(report: &mut Report) {
     }
     if report.gpus.iter().any(|gpu| gpu.peers.len() + 1 < count) {
         report.warnings.push(
-            "some pairs of GPUs have no peer access, which the ranks of a node need.\n\
-             Choose GPUs that have with CUDA_VISIBLE_DEVICES."
+            "some pairs of GPUs have no peer access, so their ranks' windows are in host memory, \
+             which is slow.\nChoose GPUs that have it with CUDA_VISIBLE_DEVICES."
                 .to_owned(),
         );
     }
