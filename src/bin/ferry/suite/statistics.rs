@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferry_ep::{Cast, Dtype, Inbox, Layout, Tensor};
+use ferry_ep::{Cast, Dtype, Layout, Tensor};
 
 use super::Site;
 use super::stage::{Calls, Stage};
@@ -90,35 +90,13 @@ pub fn scales_may_be_column_major_within_each_slab(site: &Site) -> Result<()> {
     let draft = |payload| {
         site.draft(0)
             .layout(Layout::Padded)
-            .with(|spec| spec.payload = payload)
+            .with(|spec| (spec.payload, spec.slab_scales) = (payload, true))
     };
     let rounds = site.finish(payloads.map(draft))?;
     site.share(&rounds, |rank, exchange| {
         for round in &rounds {
-            let (words, slab) = (
-                round.spec.scale_words(),
-                round.ranks() * round.spec.max_tokens,
-            );
-            let mut stage = Stage::new(rank, exchange, round, Calls::Halves)?;
-            let mut slabs = Tensor::zeros(
-                &rank.device,
-                Dtype::U32,
-                [exchange.local_experts() * words, slab],
-            )?;
-            stage.send_dispatch(exchange)?;
-            let inbox = Inbox::new(&mut stage.arrivals.rows).slab_scales(&mut slabs);
-            rank.turn(|| exchange.receive_dispatch(&stage.plan, inbox))?;
-
-            let found = slabs.to_vec::<u32>()?;
-            for row in &round.expected(rank.index).rows {
-                let word =
-                    |column| found[(row.index / slab * words + column) * slab + row.index % slab];
-                let found: Vec<_> = (0..words).map(word).collect();
-                ensure!(
-                    found == round.scales(row.source, row.token),
-                    "row {} has wrong scales",
-                    row.index
-                );
+            for calls in [Calls::Whole, Calls::Halves] {
+                Stage::new(rank, exchange, round, calls)?.play(exchange)?;
             }
         }
         Ok(())
