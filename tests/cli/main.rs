@@ -56,6 +56,7 @@ fn a_failure_has_its_exit_status_and_names_its_cause_on_standard_error() {
         ("bench --tokens 16000000 --hidden 65536", 2, "memory"),
         ("bench --slab-scales --payload fp8", 2, "--layout padded"),
         ("bench --slab-scales --layout padded", 2, "--payload fp8"),
+        ("bench --align 128", 2, "--layout by-expert"),
         ("bench --iters 0", 2, "--iters"),
         ("bench --sms 0", 2, "--sms"),
         ("bench --timeout 0", 2, "timeout"),
@@ -167,7 +168,7 @@ fn bench_verifies_each_kind_of_call_and_reports_every_field() {
     let cases = [
         "--model gpt-oss-20b --tokens 9",
         "--tokens 0",
-        "--tokens 40 --payload fp8 --layout by-expert --exact",
+        "--tokens 40 --payload fp8 --layout by-expert --align 8 --exact",
         "--tokens 40 --payload fp8-cast --layout padded --schedule in-turn",
         "--tokens 40 --payload fp8-cast --layout padded --slab-scales --mode latency",
         "--tokens 5 --experts 2 --top-k 1 --payload fp8 --layout padded --slab-scales",

@@ -5,19 +5,22 @@ use clap::ValueEnum;
 use ferry_ep::{Cast, Config, Layout, Topology};
 use serde::Serialize;
 
+use crate::failure::refuse;
 use crate::harness::{ModeFlag, PayloadKind, Round, Spec, Weighting};
 use crate::workload::{Workload, within};
 
 #[derive(Clone, Copy, clap::Args, Serialize)]
 #[group(id = "call")]
 pub struct Args {
+    /// What the calls are tuned for
     #[arg(long, value_enum, default_value_t)]
     pub mode: ModeFlag,
 
+    /// What dispatch moves
     #[arg(long, value_enum, default_value_t)]
     payload: PayloadFlag,
 
-    /// With by-expert and padded, combine applies the weights
+    /// How received rows lie; with by-expert and padded, combine applies the weights
     #[arg(long, value_enum, default_value_t)]
     layout: LayoutFlag,
 
@@ -38,6 +41,7 @@ pub struct Args {
 #[derive(Clone, Copy, Default, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
 enum PayloadFlag {
+    /// As it is
     #[default]
     Bf16,
     /// Cast beforehand
@@ -49,9 +53,12 @@ enum PayloadFlag {
 #[derive(Clone, Copy, Default, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
 enum LayoutFlag {
+    /// A row for each token that has an expert here
     #[default]
     ByRank,
+    /// A row for each token and expert, one expert after another
     ByExpert,
+    /// The same rows, in a fixed slab for each expert
     Padded,
 }
 
@@ -64,7 +71,10 @@ impl Args {
         }
     }
 
-    pub fn spec(&self, workload: &Workload) -> Spec {
+    pub fn spec(&self, workload: &Workload) -> Result<Spec> {
+        if self.align != 1 && !matches!(self.layout, LayoutFlag::ByExpert) {
+            refuse!("only --layout by-expert has an alignment.\nUse that, or leave out --align.");
+        }
         let mut spec = Spec::new(workload.shape, workload.most_tokens().max(1));
         spec.payload = match self.payload {
             PayloadFlag::Bf16 => PayloadKind::Bf16,
@@ -80,7 +90,7 @@ impl Args {
             spec.weighting = Weighting::Dispatched;
         }
         spec.exact = self.exact;
-        spec
+        Ok(spec)
     }
 
     pub fn config(&self, rounds: &[Round]) -> Config {

@@ -17,7 +17,7 @@ use self::clock::Clock;
 use self::measure::Job;
 use self::report::Report;
 use crate::failure::refuse;
-use crate::harness::{Backend, LaunchArgs, LaunchFlag, Machine, Round, Schedule, Spec};
+use crate::harness::{LaunchArgs, LaunchFlag, Machine, Round, Schedule, Spec};
 use crate::workload::{self, Workload, within};
 use crate::{call, memory, output};
 
@@ -26,9 +26,6 @@ const LARGE_BYTES: usize = 1 << 27;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(long, value_enum, default_value_t)]
-    backend: Backend,
-
     #[command(flatten)]
     launch: LaunchArgs,
 
@@ -55,6 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = within(1, 4096))]
     sms: Option<usize>,
 
+    /// How the ranks share a device
     #[arg(long, value_enum, default_value_t)]
     schedule: Schedule,
 
@@ -103,7 +101,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let config = args.config(&rounds);
     let window_bytes = call::window_bytes(&config, &launch.topology)?;
     let gated = !args.call.host_waits(&launch.topology);
-    let Some(machine) = launch.open(args.backend)? else {
+    let Some(machine) = launch.open()? else {
         return Ok(());
     };
     require_memory(args, &machine, &rounds, window_bytes)?;
@@ -153,7 +151,7 @@ impl Args {
         let spec = Spec {
             in_place: self.in_place,
             slab_scales: self.slab_scales,
-            ..self.call.spec(workload)
+            ..self.call.spec(workload)?
         };
         if spec.slab_scales && spec.layout != Layout::Padded {
             refuse!("--slab-scales needs a layout that has slabs.\nUse --layout padded.");

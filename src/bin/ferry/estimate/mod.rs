@@ -52,7 +52,7 @@ fn speed(text: &str) -> Result<f64, String> {
 pub fn run(args: &Args) -> Result<()> {
     let topology = args.topology()?;
     let workload = (args.workload).resolve_routing(topology.ranks(), args.call.default_tokens())?;
-    let (spec, tokens) = (args.call.spec(&workload), workload.most_tokens());
+    let (spec, tokens) = (args.call.spec(&workload)?, workload.most_tokens());
     if !spec.row_bytes().is_multiple_of(16) {
         refuse!(
             "a row has {} bytes, but must have a multiple of 16 bytes.\nChange --hidden.",

@@ -1,4 +1,4 @@
-//! The flags that say how many ranks there are, and how they start.
+//! The flags that say how many ranks there are, and where and how they start.
 
 use std::env;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use ferry_ep::{Group, MAX_RANKS, Topology};
 
 use super::children::{self, CHILD_VARIABLE};
 use super::job::Job;
-use super::machine::count_gpus;
-use super::{Backend, Machine, Schedule, node_of_each_rank};
+use super::machine::{Backend, count_gpus};
+use super::{Machine, Schedule, node_of_each_rank};
 use crate::failure::refuse;
 use crate::workload::within;
 
@@ -29,6 +29,10 @@ pub enum LaunchFlag {
 
 #[derive(clap::Args)]
 pub struct LaunchArgs {
+    /// Where the ranks run
+    #[arg(long, value_enum, default_value_t)]
+    backend: Backend,
+
     /// Ranks, spread over the visible GPUs, which they share if there are too few [default: 8]
     #[arg(long, value_name = "R", allow_negative_numbers = true, value_parser = within(1, MAX_RANKS))]
     ranks: Option<usize>,
@@ -45,6 +49,7 @@ pub struct LaunchArgs {
 /// The ranks of a run.
 pub struct Launch {
     pub topology: Topology,
+    backend: Backend,
     role: Role,
 }
 
@@ -103,14 +108,19 @@ impl LaunchArgs {
                 "ranks on several nodes cannot take turns.\nLeave out --schedule in-turn, or --nodes."
             );
         }
-        Ok(Launch { topology, role })
+        Ok(Launch {
+            topology,
+            backend: self.backend,
+            role,
+        })
     }
 }
 
 impl Launch {
     /// Gives the machine for this process's ranks. With `--launch processes` it has none: then
     /// this runs the same command in a child for each rank, and gives `None` when all have passed.
-    pub fn open(self, backend: Backend) -> Result<Option<Machine>> {
+    pub fn open(self) -> Result<Option<Machine>> {
+        let backend = self.backend;
         match self.role {
             Role::Threads(nodes) => Ok(Some(Machine::open(backend)?.on_nodes(&nodes))),
             Role::Rank(job) => Machine::open_for(backend, Arc::new(job)).map(Some),

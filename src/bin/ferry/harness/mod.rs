@@ -34,7 +34,9 @@ pub use flags::{LaunchArgs, LaunchFlag};
 pub use inputs::Inputs;
 pub use job::TooFewRanks;
 pub use launch::{Rank, Schedule};
-pub use machine::{Backend, MAX_QUEUES, Machine, QUEUES_VARIABLE};
+#[cfg(test)]
+pub use machine::Backend;
+pub use machine::{MAX_QUEUES, Machine, QUEUES_VARIABLE};
 pub use nodes::node_of_each_rank;
 pub use outputs::Outputs;
 pub use pieces::write;

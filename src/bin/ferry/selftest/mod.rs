@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use self::report::{Outcome, Report};
 use crate::failure::refuse;
-use crate::harness::{Backend, LaunchArgs, Machine, ModeFlag, Schedule, TooFewRanks};
+use crate::harness::{LaunchArgs, Machine, ModeFlag, Schedule, TooFewRanks};
 use crate::output::print;
 use crate::suite::{CHECKS, Check, Need, Site};
 
@@ -19,10 +19,6 @@ const MAX_RANKS: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the ranks run
-    #[arg(long, value_enum, default_value_t)]
-    backend: Backend,
-
     #[command(flatten)]
     launch: LaunchArgs,
 
@@ -60,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
             "selftest takes at most {MAX_RANKS} ranks, and has {ranks}.\nLower --ranks, or test the job's machines a part at a time."
         );
     }
-    let Some(machine) = launch.open(args.backend)? else {
+    let Some(machine) = launch.open()? else {
         return Ok(());
     };
     let sites = sites(args, &machine, ranks);
