@@ -33,8 +33,15 @@ class Exchange:
     """One rank's end of one track. Every rank must make the same calls in the same order.
 
     On a GPU a call is queued on torch's current stream, so what goes wrong on the device is raised
-    by a later call, at the latest by `synchronize`.
+    by a later call, at the latest by `synchronize`. `raw` is the same track as a `raw.Exchange`.
     """
+
+    config: Config
+    device: torch.device
+    rank: int
+    ranks: int
+    local_experts: int
+    """How many experts this rank has under the current placement."""
 
     def __init__(
         self,

@@ -53,6 +53,7 @@ class Buffer:
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
 
     def destroy(self) -> None:
+        """Gives up the windows, also those that handles hold. It waits for no peer."""
         self._member.destroy()
 
     @staticmethod
@@ -105,6 +106,7 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
+        """Returns tokens by rank and by node, slots by expert, each token's ranks, and an event."""
         device = matrix("topk_idx", topk_idx).device
         with running(self._member, device, previous_event, async_finish) as call:
             layout = self._normal.layout(topk_idx, num_experts)
@@ -130,6 +132,10 @@ class Buffer:
     ) -> tuple[
         Rows, Tensor | None, Tensor | None, list[int] | None, NormalHandle | None, EventOverlap
     ]:
+        """Returns rows, local ids, weights, counts by local expert, handle and event.
+
+        With a `handle` the rows go the way that its dispatch went, and all between is None.
+        """
         payload, normal, align = _rows.payload_of(x), self._normal, alignment(expert_alignment)
         scope = running(self._member, payload.rows.device, previous_event, async_finish)
         if handle is not None:
@@ -171,6 +177,7 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Returns the sums, those of `topk_weights`, which never scale `x`, and an event."""
         _require_normal(handle)
         with running(self._member, matrix("x", x).device, previous_event, async_finish) as call:
             sums, weights = _normal.combine(x, handle, bias), None
@@ -199,6 +206,7 @@ class Buffer:
         return_recv_hook: bool = False,
         **of_forks: object,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        """Returns a slab for each local expert, its count of real rows, handle, event and hook."""
         if of_forks:
             refuse_any("low_latency_dispatch", **of_forks)
         cast: ferry_ep.Cast | None = None
@@ -226,6 +234,7 @@ class Buffer:
         combine_wait_recv_cost_stats: Tensor | None = None,
         **of_forks: object,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """Returns the sums, weighted by `topk_weights`, an event and a hook."""
         if use_logfmt or zero_copy or of_forks:
             refuse_any(
                 "low_latency_combine", use_logfmt=use_logfmt, zero_copy=zero_copy, **of_forks
@@ -246,6 +255,7 @@ class Buffer:
         )
 
     def low_latency_query_mask_buffer(self, out: Tensor) -> None:
+        """Writes an int32 for each rank, 1 if it is masked."""
         _mask.query(self._member, self._low_latency.masking_windows(), out)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:

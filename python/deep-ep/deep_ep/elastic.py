@@ -64,6 +64,7 @@ class ElasticBuffer:
         self.explicitly_destroy = explicitly_destroy
 
     def destroy(self) -> None:
+        """Gives up the windows, also those that handles hold. It waits for no peer."""
         self._member.destroy()
 
     @staticmethod
