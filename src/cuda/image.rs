@@ -1,20 +1,18 @@
 //! Chooses a GPU's kernels: nvcc's machine code, else NVRTC's, else nvcc's PTX.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-use cudarc::driver::{CudaContext, CudaModule, DriverError, result};
-use cudarc::nvrtc::Ptx;
+use cudarc::driver::{CudaContext, DriverError, result};
 use ferry_locate::Version;
 
 use super::embedded::{FATBIN, NVCC, TARGETS};
+use super::module::Module;
 use super::{Context as _, jit};
 use crate::{Error, Result};
 
 pub const OLDEST_SM: u32 = 80;
-
-/// Any one kernel.
-const PROBE: &str = "borrow";
 
 /// Where a GPU's kernels come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,31 +35,25 @@ pub fn check() -> Result<()> {
     CHECKED.get_or_init(check_all).clone()
 }
 
-/// All ranks in a context share one copy of the code, and so its place in the GPU's caches.
-pub fn load(context: &Arc<CudaContext>) -> Result<Arc<CudaModule>> {
-    static LOADED: Mutex<Vec<(usize, Weak<CudaModule>)>> = Mutex::new(Vec::new());
-    // cudarc looks a kernel up in whichever context is current, and a new thread has none.
+/// The context's one copy of the code, which all its ranks and exchanges share. It makes the context
+/// current.
+pub fn load(context: &CudaContext) -> Result<(Module, Source)> {
+    // By the context's id, which unlike its address is never used again.
+    static LOADED: Mutex<BTreeMap<u64, (Module, Source)>> = Mutex::new(BTreeMap::new());
     context.bind_to_thread().doing("loading the kernels")?;
+    let mut id = 0;
+    // SAFETY: the context is alive, and the pointer is valid.
+    let asked = unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) };
+    asked.result().doing("loading the kernels")?;
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-    loaded.retain(|(_, module)| module.strong_count() > 0);
-    let key = context.cu_ctx().addr();
-    let mut own = loaded.iter().filter(|(owner, _)| *owner == key);
-    if let Some(module) = own.find_map(|(_, module)| module.upgrade()) {
-        return Ok(module);
-    }
-    let (module, _) = load_with_source(context)?;
-    loaded.push((key, Arc::downgrade(&module)));
-    Ok(module)
+    Ok(match loaded.entry(id) {
+        Entry::Occupied(entry) => *entry.get(),
+        Entry::Vacant(entry) => *entry.insert(load_best(&Gpu::new(context.ordinal())?)?),
+    })
 }
 
-pub fn load_with_source(context: &Arc<CudaContext>) -> Result<(Arc<CudaModule>, Source)> {
-    let gpu = Gpu::new(context.ordinal())?;
-    let load = |image: &[u8], source| {
-        let module = context.load_module(Ptx::from_binary(image.to_vec()))?;
-        // With lazy loading, the driver first looks at the code when it is asked for a kernel.
-        module.load_function(PROBE)?;
-        Ok((module, source))
-    };
+fn load_best(gpu: &Gpu) -> Result<(Module, Source)> {
+    let load = |image: &[u8], source| Module::load(image).map(|module| (module, source));
     let mut refusal = None;
     if gpu.runs_machine_code() {
         match load(FATBIN, Source::Fatbin) {

@@ -1,20 +1,24 @@
 //! One loaded kernel, and how it is launched.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
+use cudarc::driver::result::function::{get_function_attribute, set_function_attribute};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use cudarc::driver::sys::CUfunction_attribute::{
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CU_FUNC_ATTRIBUTE_PTX_VERSION,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+};
 use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, DriverError, sys};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
+use super::module::{Function, Module};
 use crate::abi::THREADS;
 
 /// The first driver that can capture an early start in a graph.
 const EARLY_START_DRIVER: i32 = 12030;
 
 pub struct Kernel {
-    function: CudaFunction,
+    function: Function,
     /// The most dynamic shared memory that a block can have.
     pub shared_bytes: u32,
     /// It waits for the kernel ahead of it by itself, so its launch can overlap that one's end.
@@ -23,19 +27,28 @@ pub struct Kernel {
 
 impl Kernel {
     /// Loads the kernel now: on first launch that could wait for a peer's waiting kernel.
-    pub fn load(
+    ///
+    /// # Safety
+    /// `module` must be of `context`, which must be current.
+    pub unsafe fn load(
         context: &CudaContext,
-        module: &Arc<CudaModule>,
+        module: Module,
         name: &str,
     ) -> Result<Self, DriverError> {
-        let function = module.load_function(name)?;
         let total = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-        let free = (total - function.shared_size_bytes()?) / 1024 * 1024;
-        function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, free)?;
+        // SAFETY: the caller's promise.
+        let (function, free, ptx) = unsafe {
+            let function = module.function(name)?;
+            let get = |attribute| get_function_attribute(function.0, attribute);
+            let free = (total - get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?) / 1024 * 1024;
+            let most = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            set_function_attribute(function.0, most, free)?;
+            (function, free, get(CU_FUNC_ATTRIBUTE_PTX_VERSION)?)
+        };
         let mut driver = 0;
         // SAFETY: the pointer is valid.
         unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-        let starts_early = function.ptx_version()? >= 90 && driver >= EARLY_START_DRIVER;
+        let starts_early = ptx >= 90 && driver >= EARLY_START_DRIVER;
         Ok(Self {
             function,
             shared_bytes: free as u32,
@@ -53,7 +66,7 @@ impl Kernel {
 
     /// # Safety
     /// `args` must be the struct that the kernel takes, and valid for it until it has run. The
-    /// stream's context must be current.
+    /// stream must be of the kernel's context, and that must be current.
     pub unsafe fn launch<T>(
         &self,
         stream: &CudaStream,
@@ -81,14 +94,7 @@ impl Kernel {
         };
         let mut args: *mut c_void = std::ptr::from_ref(args).cast_mut().cast();
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe {
-            sys::cuLaunchKernelEx(
-                &config,
-                self.function.cu_function(),
-                &mut args,
-                std::ptr::null_mut(),
-            )
-        }
-        .result()
+        unsafe { sys::cuLaunchKernelEx(&config, self.function.0, &mut args, std::ptr::null_mut()) }
+            .result()
     }
 }

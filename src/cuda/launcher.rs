@@ -1,14 +1,12 @@
 //! Which kernel runs each step, and with how many blocks.
 
-use std::sync::Arc;
-
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
 use super::Context as _;
 use super::kernel::Kernel;
 use super::sharing::Sms;
+use crate::Result;
 use crate::abi::*;
-use crate::{Error, Result};
 
 /// The fewest SMs, and the shortest rows, with which a gather also publishes.
 const BACKLOG_SMS: u32 = 8;
@@ -47,19 +45,16 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(context: &Arc<CudaContext>, sms: Sms, bulk_copies: bool) -> Result<Self> {
-        let (major, minor) = context
+    pub fn new(context: &CudaContext, sms: Sms, bulk_copies: bool) -> Result<Self> {
+        let (major, _) = context
             .compute_capability()
             .doing("asking for the GPU's generation")?;
-        if major < 8 {
-            return Err(Error::NoCuda(format!(
-                "GPU {} is sm_{major}{minor}, and ferry needs sm_80 or later.",
-                context.ordinal()
-            )));
-        }
         let bulk = bulk_copies && major >= 9;
-        let module = super::image::load(context)?;
-        let kernel = |name: &str| Kernel::load(context, &module, name).doing("loading the kernels");
+        let (module, _) = super::image::load(context)?;
+        // SAFETY: loading the module made its context current.
+        let kernel = |name: &str| {
+            unsafe { Kernel::load(context, module, name) }.doing("loading the kernels")
+        };
         let by_path = |name| kernel(&format!("{name}_{}", if bulk { "bulk" } else { "plain" }));
         let by_type = |name| -> Result<_> {
             let typed = |dtype| kernel(&format!("{name}_{dtype}"));

@@ -12,6 +12,7 @@ mod image;
 mod jit;
 mod kernel;
 mod launcher;
+mod module;
 mod nvrtc;
 mod pinned;
 #[cfg(target_os = "linux")]

@@ -31,7 +31,7 @@ pub fn gpus() -> Result<usize> {
 
 /// Loads a GPU's kernels as set-up would, and says where they came from.
 pub fn kernels(context: &Arc<CudaContext>) -> Result<Source> {
-    image::load_with_source(context).map(|(_, source)| source)
+    image::load(context).map(|(_, source)| source)
 }
 
 /// This process's search for NVRTC, and whether the result loads and suits the driver.

@@ -41,6 +41,7 @@ int cuDevicePrimaryCtxRetain(void** context, int device) {
 }
 int cuDevicePrimaryCtxRelease_v2(int device) { return SUCCESS; }
 int cuCtxGetCurrent(void** context) { return *context = current, SUCCESS; }
+int cuCtxGetId(int* context, unsigned long long* id) { return *id = context - cards, SUCCESS; }
 int cuCtxSetCurrent(void* context) { return current = context, SUCCESS; }
 
 int cuModuleLoadData(void** module, const char* image) {
