@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs};
 
 use crate::Target;
+
+/// The `sys.path` of the Python that runs in this process.
+static PYTHON_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
 /// An environment, a file-system root and a target: all that a search depends on.
 ///
@@ -54,10 +58,20 @@ impl Site {
 
     /// The site that this process runs on.
     pub fn current() -> Self {
-        Self {
+        let site = Self {
             working_dir: env::current_dir().unwrap_or_else(|_| "/".into()),
             ..Self::new(env::vars_os(), "/", Target::current())
+        };
+        match PYTHON_PATH.get() {
+            Some(dirs) => site.python_path(dirs),
+            None => site,
         }
+    }
+
+    /// Gives every later [`current`](Self::current) site this [`python_path`](Self::python_path).
+    /// An extension module calls it as it is imported. Only the first call counts.
+    pub fn run_in_python(dirs: Vec<PathBuf>) {
+        let _ = PYTHON_PATH.set(dirs);
     }
 
     /// The site that Cargo is building for, as seen from a build script.
@@ -198,5 +212,17 @@ impl Site {
             Ok(_) => format!("there is no {file} in it"),
             Err(error) => format!("it cannot be read as a directory ({})", error.kind()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_current_site_has_the_packages_of_the_python_that_it_runs_in() {
+        Site::run_in_python(vec!["".into(), "/venv/site-packages".into()]);
+        let packages = Site::current().active_packages();
+        assert_eq!(packages, [Path::new("/venv/site-packages")]);
     }
 }

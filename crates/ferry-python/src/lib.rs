@@ -39,6 +39,10 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         ferry_ep::interrupt_waits_when(crate::error::signal_has_raised);
+        // The wheels of NCCL and NVRTC are found even if the environment has not been activated.
+        let entries = module.py().import("sys")?.getattr("path")?.try_iter()?;
+        let dirs = entries.filter_map(|entry| entry.ok()?.extract().ok());
+        ferry_locate::Site::run_in_python(dirs.collect());
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }
