@@ -36,7 +36,7 @@ impl Exchange {
             combined.fill(dtype, &mut args, &mut hold)?;
             Ok(args)
         })?;
-        args.keeps_own = (args.in_place == 0 && !self.reduces_apart()).into();
+        args.keeps_own = (args.in_place == 0 && !self.receives_apart()).into();
         self.give_back(&args, plan)?;
         self.reduce(&args)
     }
@@ -87,7 +87,7 @@ impl Exchange {
     pub fn lend(&mut self, dtype: Dtype, shape: [usize; 2]) -> Result<ViewMut<'_>> {
         self.prepare(|| {
             require!(
-                !self.reduces_apart(),
+                !self.receives_apart(),
                 "a combine in place needs one node, and no masking of dead ranks.\n\
                  Pass the rows to Combine::new."
             );
@@ -142,7 +142,7 @@ impl Exchange {
     }
 
     fn reduce(&mut self, args: &CombineArgs) -> Result<()> {
-        if self.reduces_apart() {
+        if self.receives_apart() {
             let relay = self
                 .relay()
                 .map(|relay| relay.parts(SendHalf::Combine(args)));
@@ -153,9 +153,5 @@ impl Exchange {
             self.run(Work::Reduce(args))?;
         }
         self.take_bad_id()
-    }
-
-    fn reduces_apart(&self) -> bool {
-        self.window.nodes > 1 || self.window.masks()
     }
 }

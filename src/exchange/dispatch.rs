@@ -65,6 +65,17 @@ impl Exchange {
         self.receive_exactly(&payload, Dtype::I32, plan)
     }
 
+    /// [`redispatch`](Self::redispatch) into the caller's tensors. It allocates nothing and never
+    /// waits for the device.
+    pub fn redispatch_into<'a>(
+        &mut self,
+        payload: impl Into<Payload<'a>>,
+        plan: &Plan,
+        inbox: Inbox,
+    ) -> Result<()> {
+        self.start_along(payload.into(), plan, Some(inbox))
+    }
+
     /// The send half of a dispatch, which starts to fill `plan`. The payload and the routing are
     /// not needed after it.
     pub fn send_dispatch<'a>(
@@ -82,26 +93,7 @@ impl Exchange {
         payload: impl Into<Payload<'a>>,
         plan: &Plan,
     ) -> Result<()> {
-        let (payload, device) = (payload.into(), self.device().clone());
-        let mut hold = self.hold(&device);
-        let args = self.prepare(|| {
-            plan.check_serves(self.room)?;
-            let shape = payload.check(&self.config)?;
-            let (tokens, planned) = (shape[0], plan.tokens());
-            require!(
-                tokens == planned,
-                "rows: there are {tokens}, but the plan has {planned} tokens."
-            );
-            hold.adopt("the plan", &plan.memory.device)?;
-            self.dispatch_args(CALL_REDISPATCH, plan.parts, payload, shape, &mut hold)
-        })?;
-        self.send(SendHalf::Dispatch(&args), plan)?;
-        self.sent = Some(Sent::Dispatch {
-            args,
-            serial: plan.serial,
-            planned: true,
-        });
-        Ok(())
+        self.start_along(payload.into(), plan, None)
     }
 
     /// Waits for the counts of a plan that is complete, or whose send half was the last call.
@@ -168,7 +160,7 @@ impl Exchange {
             routing.fill(&mut args, &mut hold)?;
             if let Some(inbox) = inbox {
                 inbox.fill(&mut args, &mut hold)?;
-                args.whole = (self.window.nodes == 1 && !self.window.masks()).into();
+                args.whole = (!self.receives_apart()).into();
                 let rows = args.call.capacity as usize;
                 require!(
                     plan.layout() != Layout::Padded || rows >= max_rows,
@@ -178,14 +170,45 @@ impl Exchange {
             Ok(args)
         })?;
         plan.refill(args.call.plan, args.call.header.tokens as usize);
+        self.publish(args, plan, whole)
+    }
+
+    /// The same along an old plan.
+    fn start_along(&mut self, payload: Payload, plan: &Plan, inbox: Option<Inbox>) -> Result<()> {
+        let (whole, device) = (inbox.is_some(), self.device().clone());
+        let mut hold = self.hold(&device);
+        let args = self.prepare(|| {
+            plan.check_serves(self.room)?;
+            let shape = payload.check(&self.config)?;
+            let (tokens, planned) = (shape[0], plan.tokens());
+            require!(
+                tokens == planned,
+                "rows: there are {tokens}, but the plan has {planned} tokens."
+            );
+            hold.adopt("the plan", &plan.memory.device)?;
+            let mut args =
+                self.dispatch_args(CALL_REDISPATCH, plan.parts, payload, shape, &mut hold)?;
+            if let Some(inbox) = inbox {
+                inbox.fill(&mut args, &mut hold)?;
+                args.whole = (!self.receives_apart()).into();
+                plan.check_capacity("received rows", args.call.capacity as usize)?;
+            }
+            Ok(args)
+        })?;
+        self.publish(args, plan, whole)
+    }
+
+    /// Sends, and either gathers too or leaves that to a receive half.
+    fn publish(&mut self, args: DispatchArgs, plan: &Plan, whole: bool) -> Result<()> {
+        let planned = args.call.kind() == CALL_REDISPATCH;
         self.send(SendHalf::Dispatch(&args), plan)?;
         if whole {
-            return self.gather(&args, plan, false);
+            return self.gather(&args, plan, planned);
         }
         self.sent = Some(Sent::Dispatch {
             args,
             serial: plan.serial,
-            planned: false,
+            planned,
         });
         Ok(())
     }

@@ -228,6 +228,12 @@ impl Exchange {
         self.relay().map_or(0, relay::Track::bytes_sent)
     }
 
+    /// Whether other nodes, or the masking of dead ranks, keep a receive half from sharing work or
+    /// memory with its send half.
+    fn receives_apart(&self) -> bool {
+        self.window.nodes > 1 || self.window.masks()
+    }
+
     fn relay(&self) -> Option<&relay::Track> {
         (self.node.own.relay.as_ref()).map(|relay| relay.track(self.track))
     }

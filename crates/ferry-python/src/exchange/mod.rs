@@ -200,8 +200,7 @@ impl Exchange {
             Ok((read.payload(payload)?.0, read.inbox(inbox)?))
         })?;
         self.run(py, |exchange| {
-            exchange.send_redispatch(payload, &plan.plan)?;
-            exchange.receive_dispatch(&plan.plan, inbox)
+            exchange.redispatch_into(payload, &plan.plan, inbox)
         })
     }
 

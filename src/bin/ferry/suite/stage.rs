@@ -129,7 +129,10 @@ impl<'a> Stage<'a> {
                 self.arrivals = received.into();
                 Ok(())
             }
-            Calls::Whole if !self.follows => Ok(exchange.dispatch_into(
+            Calls::Whole if self.follows => {
+                Ok(exchange.redispatch_into(payload, &self.plan, self.arrivals.inbox())?)
+            }
+            Calls::Whole => Ok(exchange.dispatch_into(
                 payload,
                 routing,
                 &mut self.plan,
