@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: runs only with --device cuda")
+    config.addinivalue_line("markers", "gpu: runs only with --device=cuda")
     config.addinivalue_line("markers", "peers: needs more than one rank")
 
 
