@@ -20,7 +20,7 @@ struct Backlog {
   // A warp publishes the next batch. False if none is left.
   INLINE bool publish_batch() const {
     u32 tokens = args.call.header.tokens;
-    u32 ticket = from_lane(lane() == 0 ? atomicAdd(&link.state().backlog_tickets, 1) : 0, 0);
+    u32 ticket = draw(&link.state().send_tickets);
     u32 first = args.lead * CHUNK + ticket * batch_size;
     if (first >= tokens) return false;
     u32 count = min(batch_size, tokens - first), chunk = first / CHUNK;
@@ -42,14 +42,12 @@ struct Backlog {
     return true;
   }
 
-  // A rank that waits long owes nothing meanwhile. So a late rank holds up only those that need its
-  // rows, and none of them is taken for the late one.
+  // Publishes the rest, unless the chunk comes soon.
   INLINE void clear_unless_soon(u32 home, u32 chunk) const {
-    constexpr u32 PATIENCE_NS = 100000;
     const u64* flag = link.flag(home, link.window.published, chunk);
     u32 start = nanoseconds();
     while (lanes_with(load_relaxed(flag) < link.epoch)) {
-      if (lanes_with(u32(nanoseconds()) - start > PATIENCE_NS) && !publish_batch()) return;
+      if (is_impatient(start) && !publish_batch()) return;
     }
   }
 };

@@ -15,13 +15,22 @@ __device__ constexpr Visit visit(u32 turn, u32 rank, u32 ranks) {
 static_assert(visit(0, 1, 3).peer == 2 && visit(1, 1, 3).peer == 0 && visit(2, 1, 3).peer == 1);
 static_assert(visit(2, 1, 3).chunk == 0 && visit(3, 1, 3).chunk == 1 && visit(3, 1, 3).peer == 2);
 
-// Counts the warp in. True for the one that brings the count to `all`: the writes of every warp
-// counted then precede its next ones, for any observer.
+// A warp takes the next number from a counter.
+INLINE u32 draw(u32* counter) { return from_lane(lane() == 0 ? atomicAdd(counter, 1) : 0, 0); }
+
+// Whether a warp has waited so long since `start` that it should first send all that its rank still
+// owes. So a late rank holds up only those that need its rows, and none of them is taken for it.
+INLINE bool is_impatient(u32 start) {
+  constexpr u32 PATIENCE_NS = 100000;
+  return lanes_with(u32(nanoseconds()) - start > PATIENCE_NS);
+}
+
+// Counts the warp in. True for the one that brings the count to `all`: with a fence_system(), the
+// writes of every warp counted then precede its next ones, for any observer.
 INLINE bool is_last_warp(u32* count, u32 all) {
   __syncwarp();
   if (!lanes_with(lane() == 0 && arrive_in_block(count) == all - 1)) return false;
   __syncwarp();
-  fence_system();
   return true;
 }
 
@@ -32,7 +41,7 @@ class Queue {
   u32 turns, batch_size, batches, ticket;
 
   // The ticket is drawn one batch ahead, so nothing waits for it.
-  INLINE void draw() {
+  INLINE void draw_ahead() {
     if (lane() == 0) ticket = gridDim.x * WARPS + atomicAdd(tickets, 1);
   }
 
@@ -51,7 +60,7 @@ class Queue {
     u32 taken = from_lane(ticket, 0);
     turn = taken / batches;
     offset = taken % batches * batch_size;
-    if (turn < turns) draw();
+    if (turn < turns) draw_ahead();
     return turn < turns;
   }
 };
@@ -81,7 +90,7 @@ class Channel {
   }
 
   INLINE bool take() {
-    u32 ticket = from_lane(lane() == 0 ? atomicAdd(&shared->next, 1) : 0, 0);
+    u32 ticket = draw(&shared->next);
     round = ticket / batches;
     offset = ticket % batches * batch_size;
     // Shifting by one each round keeps a channel from always meeting the same peer.
@@ -89,12 +98,14 @@ class Channel {
     return turn < turns;
   }
 
-  // Counts the batch as written. True, as is_last_warp() is, for the warp that so ends its chunk.
+  // Counts the batch as written. True for the warp that so ends its chunk, and may now flag it.
   INLINE bool ends_chunk() {
     u32* finished = &shared->finished[round % RING];
     u32 earlier = round / RING * batches;
     // A warp that is a whole ring ahead lets the slowest catch up. That one waits for nothing.
     while (*static_cast<volatile u32*>(finished) < earlier) __nanosleep(100);
-    return is_last_warp(finished, earlier + batches);
+    if (!is_last_warp(finished, earlier + batches)) return false;
+    fence_system();
+    return true;
   }
 };

@@ -14,3 +14,4 @@
 #include "reduce_apart.cuh"
 #include "relay_move.cuh"
 #include "relay_sort.cuh"
+#include "whole_combine.cuh"

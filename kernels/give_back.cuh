@@ -11,6 +11,15 @@ INLINE bool every_row_travels(const CombineArgs& args) {
   return args.exact && grouped(args.call.plan);
 }
 
+INLINE bool goes_back_unchanged(const CombineArgs& args) {
+  return args.exact || !grouped(args.call.plan);
+}
+
+// A slot's row here, as a term of its rank's sum.
+INLINE Term given_term(const CombineArgs& args, const Slot& slot) {
+  return {args.rows + u64(slot.row) * args.call.row_bytes, args.weighted ? slot.weight : 1.0f};
+}
+
 // Where in its home's window a slot's row, or its rank's sum, goes back to.
 INLINE u64 return_slot(const CombineArgs& args, const Batch& batch, const Slot& slot) {
   // A writer that has slots of its own needs only one for its sum.
@@ -43,7 +52,10 @@ INLINE void give_back(const CombineArgs& args, const Batch& batch, Give give) {
     if (here) give_gradient(args, slot.token * plan.top_k + batch.slot, slot.row, base);
     if (!(args.keeps_own && home == window.rank))
       give(slot, here && slot.route.is_first(grouped(plan)), base);
-    if (channel.ends_chunk() && lane() == 0) link.signal(base, window.returned, chunk);
+    if (!channel.ends_chunk()) continue;
+    u32 flag = args.flags_tokens ? chunk * CHUNK + lane() : chunk;
+    if (args.flags_tokens ? flag < window.max_tokens : lane() == 0)
+      link.signal(base, window.returned, flag);
   }
 }
 
@@ -67,7 +79,7 @@ INLINE void give_back_sum(const CombineArgs& args) {
   Summer<TYPE> summer;
   Batch batch(args.call.plan.top_k, row_bytes, BATCH_BYTES);
   give_back(args, batch, [&](const Slot& slot, bool has_row, u8* base) {
-    Term term = {args.rows + u64(slot.row) * row_bytes, args.weighted ? slot.weight : 1.0f};
+    Term term = given_term(args, slot);
     u8* target = base + return_slot(args, batch, slot);
     for (u32 rest = lanes_with(has_row); rest;) {
       u32 lanes = rest & from_lane(batch.own_lanes(), lowest(rest));

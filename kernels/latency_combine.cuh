@@ -62,7 +62,7 @@ class TermList {
 #pragma unroll
         for (u32 i = 0; i < GROUP; ++i) {
           const u8* row = shared->rows[min(first + i, CAPACITY - 1)];
-          loaded[i] = load_vector_if(first + i < count && row, row + at);
+          loaded[i] = load_streaming_if(first + i < count && row, row + at);
         }
 #pragma unroll
         for (u32 i = 0; i < GROUP && first + i < count; ++i) {
@@ -95,13 +95,13 @@ INLINE void list_returns(const CombineArgs& args, const TermList& list, const Sl
   u32 rows = lanes_with(has_row);
   if (!rows || args.in_place || (args.keeps_own && to_self)) return;
   u32 position = __popc(rows & lanes_below(lane())), place = list.reserve(__popc(rows)) + position;
-  u32 flags = args.exact || !grouped(plan)   ? TermList::COPY
+  u32 flags = goes_back_unchanged(args)      ? TermList::COPY
               : position == __popc(rows) - 1 ? TermList::ENDS_SUM
                                              : 0;
   if (!has_row) return;
-  list.put(place, args.rows + u64(slot.row) * args.call.row_bytes,
-           {base + return_slot(args, Batch(plan.top_k), slot), args.weighted ? slot.weight : 1.0f,
-            flags});
+  Term term = given_term(args, slot);
+  list.put(place, term.row,
+           {base + return_slot(args, Batch(plan.top_k), slot), term.weight, flags});
 }
 
 template <u32 TYPE>

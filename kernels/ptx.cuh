@@ -11,6 +11,7 @@ constexpr u32 WARPS = THREADS / 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 // What a warp moves when each lane moves one vector.
 constexpr u32 WARP_BYTES = 512;
+constexpr u32 LINE_BYTES = 128;
 
 struct alignas(16) Vector {
   u32 word[4];
@@ -106,22 +107,69 @@ INLINE u32 arrive_in_grid(u32* counter, u32 last) {
   return before;
 }
 
+// Flags in shared memory, with acquire and release.
+
+INLINE u32 load_in_block(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
+               : "=r"(value)
+               : "r"(shared_address(word))
+               : "memory");
+  return value;
+}
+
+INLINE u64 load_in_block(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.cta.shared.u64 %0, [%1];"
+               : "=l"(value)
+               : "r"(shared_address(word))
+               : "memory");
+  return value;
+}
+
+INLINE void store_in_block(u64* word, u64 value) {
+  asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(word)), "l"(value)
+               : "memory");
+}
+
+// A count that orders nothing.
+INLINE u32 load_in_grid(const u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Rows. An SM reads each once, and a peer may write it while the kernel runs: so no L1, and no .nc.
 
+#define LOAD_VECTOR_IF(name, cache)                                                   \
+  INLINE Vector name(bool wanted, const u8* from) {                                   \
+    Vector v = {};                                                                    \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global." cache          \
+                 ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                                  \
+                 : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3]) \
+                 : "l"(from), "r"(u32(wanted)));                                      \
+    return v;                                                                         \
+  }
+
 // Gives zeros unless `wanted`. A predicate, unlike a branch, leaves a run of loads in flight.
-INLINE Vector load_vector_if(bool wanted, const u8* from) {
-  Vector v = {};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
-      " @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
-      : "l"(from), "r"(u32(wanted)));
-  return v;
-}
+LOAD_VECTOR_IF(load_vector_if, "cg")
+// As measured on an H100, what this loads also leaves L2 before other lines.
+LOAD_VECTOR_IF(load_streaming_if, "L1::no_allocate")
 
 INLINE void store_vector(u8* to, Vector v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]), "r"(v.word[1]),
                "r"(v.word[2]), "r"(v.word[3]));
+}
+
+// What this stores leaves L2 before other lines.
+INLINE void store_streaming(u8* to, Vector v) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]),
+               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
+}
+
+// Counts as a write of any bits to the line's 128 bytes.
+INLINE void discard_from_l2(const u8* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 INLINE void prefetch_to_l2(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

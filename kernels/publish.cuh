@@ -104,6 +104,7 @@ INLINE void route_chunks(const Link& link, const DispatchArgs& args, u32 chunks,
     send_choice(link, route_batch(link, args, batch, first), first * batch.top_k);
   }
   if (!is_last_warp(routers_done, ROUTERS)) return;
+  fence_system();
   for (u32 i = lane(); i < own_chunks * ranks; i += 32) {
     link.signal(neighbour(link.window, i % ranks), link.window.routed, chunk(i / ranks));
   }

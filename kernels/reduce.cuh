@@ -30,10 +30,10 @@ INLINE f32 weight_at_home(const CombineArgs& args, const Batch& batch, const Slo
 
 // The lanes wait for their slots' ranks. `term` gets a row where the slot has one of its own.
 INLINE bool await_term(const Link& link, const CombineArgs& args, const Batch& batch,
-                       const Slot& slot, u32 chunk, Term& term) {
+                       const Slot& slot, u32 flag, Term& term) {
   term = {nullptr, weight_at_home(args, batch, slot)};
   bool ok =
-      slot.route.is_none() || link.wait_for_chunk(slot.route.rank(), link.window.returned, chunk);
+      slot.route.is_none() || link.wait_for_chunk(slot.route.rank(), link.window.returned, flag);
   if (lanes_with(!ok)) return false;
   if (slot.route.is_first(comes_alone(args, slot)))
     term.row = returned_row(link, args, batch, slot);
@@ -66,7 +66,8 @@ INLINE bool reduce_batch(const Link& link, const CombineArgs& args, const Summer
   u32 tokens = args.call.header.tokens, count = min(batch.size, tokens - first);
   Slot slot(args.call.plan, batch, link.window.rank, first, tokens);
   Term term;
-  if (!await_term(link, args, batch, slot, first / CHUNK, term)) return false;
+  u32 flag = args.flags_tokens ? slot.token : first / CHUNK;
+  if (!await_term(link, args, batch, slot, flag, term)) return false;
   take_gradient(link, args, batch, slot, batch.token < count);
   for (u32 member = 0, rows = lanes_with(term.row); member < count; ++member) {
     Nest nest;

@@ -5,6 +5,9 @@
 
 INLINE u32 kind_of(const Call& call) { return call.header.form & CALL_MASK; }
 
+// What a receive half has done to its rank's slots.
+enum class Slots { READ, WRITTEN };
+
 // A function that gives false has found the call failed, and has told the host why.
 struct Link {
   const Window& window;
@@ -113,20 +116,21 @@ struct Link {
   // One thread for each rank waits for its header, checks it, and hands over its token count.
   template <class Take>
   INLINE bool read_headers(const Call& call, Take take_tokens) const {
-    u32 peer = threadIdx.x;
-    bool ok = true;
-    if (peer < window.ranks) {
-      const u32 ours[] = {call.header.form, call.header.shape, plan_word(call)};
-      u32 theirs[HEADER_WORDS] = {ours[0], ours[1], ours[2], 0};
-      ok = healthy(window) && (is_absent(peer) || read_header(peer, theirs));
+    return threadIdx.x >= window.ranks || check_header(call, threadIdx.x, take_tokens);
+  }
+
+  template <class Take>
+  INLINE bool check_header(const Call& call, u32 peer, Take take_tokens) const {
+    const u32 ours[] = {call.header.form, call.header.shape, plan_word(call)};
+    u32 theirs[HEADER_WORDS] = {ours[0], ours[1], ours[2], 0};
+    bool ok = healthy(window) && (is_absent(peer) || read_header(peer, theirs));
 #pragma unroll
-      for (u32 i = 0; i < 3; ++i) {
-        if (!ok || theirs[i] == ours[i]) continue;
-        ok = fail(window, FAILED_MISMATCH, 0, peer,
-                  i << 4 | (theirs[0] & CALL_MASK) << 2 | kind_of(call));
-      }
-      if (ok) take_tokens(peer, theirs[3]);
+    for (u32 i = 0; i < 3; ++i) {
+      if (!ok || theirs[i] == ours[i]) continue;
+      ok = fail(window, FAILED_MISMATCH, 0, peer,
+                i << 4 | (theirs[0] & CALL_MASK) << 2 | kind_of(call));
     }
+    if (ok) take_tokens(peer, theirs[3]);
     return ok;
   }
 
@@ -138,13 +142,15 @@ struct Link {
   // Every thread ends a receive half here, with whether it succeeded. One warp of the last block
   // ends the call, and runs `conclude` with whether all did.
   template <class Conclude>
-  INLINE void end_receive(const Call& call, bool ok, Conclude conclude) const {
+  INLINE void end_receive(const Call& call, bool ok, Conclude conclude,
+                          Slots slots = Slots::READ) const {
     constexpr u32 FAILED = 1 << 16;
     u32 arrival = __syncthreads_and(ok) ? 1 : 1 + FAILED;
     if (warp() != 0) return;
     // The peers may overwrite only what this rank has read, and every such load has returned: its
-    // value was stored before the barrier. So latency mode spares itself the fences of a release.
-    bool releases = window.chunk != 1;
+    // value was stored before the barrier. So latency mode spares itself the fences of a release,
+    // unless it has also written there.
+    bool releases = window.chunk != 1 || slots == Slots::WRITTEN;
     if (releases || call.waits) __threadfence();
     u8* base = first_neighbours();
     u32 arrived =
@@ -155,7 +161,7 @@ struct Link {
     if (releases) fence_system();
     if (ok) tell_all(window.done, epoch, base);
     if (lane() == 0) {
-      state().blocks_done = state().tickets = state().backlog_tickets = 0;
+      state().blocks_done = state().tickets = state().send_tickets = state().summed = 0;
       state().epoch = epoch;
       (combining ? state().last_combine : state().last_dispatch) = epoch;
     }

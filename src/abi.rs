@@ -236,8 +236,10 @@ shared! {
         blocks_done: u32,
         /// Batches that its warps have taken.
         tickets: u32,
-        /// Batches of own rows that they have taken to publish.
-        backlog_tickets: u32,
+        /// Batches that they have taken to publish or give back, where a receive also does that.
+        send_tickets: u32,
+        /// Tokens whose sums a whole combine has begun.
+        summed: u32,
     }
 
     /// What a step tells the host.
@@ -369,6 +371,10 @@ shared! {
         in_place: u32,
         /// `rows` outlives the reduce, which may so read this rank's own terms there.
         keeps_own: u32,
+        /// [`Window::returned`] has a flag for each token, and not for each chunk.
+        flags_tokens: u32,
+        /// Unless zero, the reduce also gives back, staying this many tokens ahead of its sums.
+        lead: u32,
     }
 
     /// The arguments of the step that tells the peers not to wait for this rank.

@@ -1,16 +1,14 @@
 //! Which kernel runs each step, and with how many blocks.
 
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE;
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
 use super::Context as _;
 use super::kernel::Kernel;
+use super::overlap::Overlap;
 use super::sharing::Sms;
 use crate::Result;
 use crate::abi::*;
-
-/// The fewest SMs, and the shortest rows, with which a gather also publishes.
-const BACKLOG_SMS: u32 = 8;
-const BACKLOG_ROW_BYTES: u32 = 4096;
 
 /// One rank's kernels. Arrays are by row type.
 pub struct Launcher {
@@ -25,6 +23,7 @@ pub struct Launcher {
     give_back_in_place: Kernel,
     give_back_sum: [Kernel; 3],
     reduce: [Kernel; 3],
+    whole_combine: [Kernel; 3],
     latency_publish: Kernel,
     latency_gather: Kernel,
     latency_give_back: [Kernel; 3],
@@ -41,7 +40,7 @@ pub struct Launcher {
     borrow: Kernel,
     excuse: Kernel,
     sms: Sms,
-    bulk: bool,
+    overlap: Overlap,
 }
 
 impl Launcher {
@@ -49,10 +48,13 @@ impl Launcher {
         let (major, _) = context
             .compute_capability()
             .doing("asking for the GPU's generation")?;
+        let cache_bytes = context
+            .attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+            .doing("asking for the size of L2")?;
         let bulk = bulk_copies && major >= 9;
         let (module, _) = super::image::load(context)?;
-        // SAFETY: loading the module made its context current.
         let kernel = |name: &str| {
+            // SAFETY: loading the module made its context current.
             unsafe { Kernel::load(context, module, name) }.doing("loading the kernels")
         };
         let by_path = |name| kernel(&format!("{name}_{}", if bulk { "bulk" } else { "plain" }));
@@ -72,6 +74,7 @@ impl Launcher {
             give_back_in_place: kernel("give_back_in_place")?,
             give_back_sum: by_type("give_back_sum")?,
             reduce: by_type("reduce")?,
+            whole_combine: by_type("whole_combine")?,
             latency_publish: by_path("latency_publish")?,
             latency_gather: kernel("latency_gather")?,
             latency_give_back: by_type("latency_give_back")?,
@@ -88,7 +91,11 @@ impl Launcher {
             borrow: kernel("borrow")?,
             excuse: kernel("excuse")?,
             sms,
-            bulk,
+            overlap: Overlap {
+                bulk_copies: bulk,
+                generation: major as u32,
+                cache_bytes: cache_bytes as u32 / sms.side_by_side,
+            },
         })
     }
 
@@ -171,6 +178,11 @@ impl Launcher {
 
     unsafe fn give_back(&self, stream: &CudaStream, args: &CombineArgs) -> Result<(), DriverError> {
         let (call, row_type) = (&args.call, args.row_type as usize);
+        let args = &self.overlap.combine(args, self.sms(call).0);
+        if args.lead != 0 {
+            // The reduce follows at once, and does this step too.
+            return Ok(());
+        }
         let (kernel, shared_bytes) = if call.window.in_latency_mode() {
             (&self.latency_give_back[row_type], 0)
         } else if args.in_place != 0 {
@@ -193,7 +205,10 @@ impl Launcher {
 
     unsafe fn reduce(&self, stream: &CudaStream, args: &CombineArgs) -> Result<(), DriverError> {
         let call = &args.call;
-        let kernels = if call.window.in_latency_mode() {
+        let args = &self.overlap.combine(args, self.sms(call).0);
+        let kernels = if args.lead != 0 {
+            &self.whole_combine
+        } else if call.window.in_latency_mode() {
             &self.latency_reduce
         } else {
             &self.reduce
@@ -228,22 +243,8 @@ impl Launcher {
         unsafe { kernel.launch(stream, blocks, 0, args) }
     }
 
-    /// Leaves most of a whole dispatch's rows for its gather to publish, unless the SMs and not the
-    /// memory set its pace.
     fn with_lead(&self, args: &DispatchArgs) -> DispatchArgs {
-        let (call, sms) = (&args.call, self.sms(&args.call).0);
-        let pays = self.bulk && sms >= BACKLOG_SMS && call.row_bytes >= BACKLOG_ROW_BYTES;
-        if args.whole == 0 || call.window.in_latency_mode() || !pays {
-            return *args;
-        }
-        // A gather's warps, with a token each, are spread over this many chunks of every rank.
-        let lead = (sms * (THREADS / 32))
-            .div_ceil(CHUNK * call.window.ranks)
-            .max(2);
-        if call.header.tokens <= lead * CHUNK {
-            return *args;
-        }
-        DispatchArgs { lead, ..*args }
+        self.overlap.dispatch(args, self.sms(&args.call).0)
     }
 
     /// The blocks for a step that has work for at most `useful`.
@@ -263,7 +264,8 @@ impl Launcher {
 
     /// Bulk copies go through shared memory. Loads want as much of it as they can get for L1.
     fn copying<'a>(&self, kernel: &'a Kernel) -> (&'a Kernel, u32) {
-        (kernel, if self.bulk { kernel.shared_bytes } else { 0 })
+        let bulk = self.overlap.bulk_copies;
+        (kernel, if bulk { kernel.shared_bytes } else { 0 })
     }
 }
 

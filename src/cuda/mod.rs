@@ -14,6 +14,7 @@ mod kernel;
 mod launcher;
 mod module;
 mod nvrtc;
+mod overlap;
 mod pinned;
 #[cfg(target_os = "linux")]
 mod registered;

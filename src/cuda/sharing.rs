@@ -29,6 +29,8 @@ const SPARE_SMS: usize = 8;
 pub struct Sms {
     pub throughput: u32,
     pub latency: u32,
+    /// The tracks of all ranks that run on the GPU at once.
+    pub side_by_side: u32,
 }
 
 /// Processes of different machines or containers can have the same id.
@@ -118,6 +120,7 @@ fn share(tenants: &[Tenant], own: Tenant, queues: usize) -> Result<Sms> {
         latency: own
             .sms
             .unwrap_or(if anyone_chose { default } else { spread }) as u32,
+        side_by_side: side_by_side as u32,
     })
 }
 
@@ -152,7 +155,8 @@ mod tests {
                 share(&tenants, tenants[0], 32),
                 Ok(Sms {
                     throughput,
-                    latency
+                    latency,
+                    side_by_side: streams as u32,
                 })
             );
         }

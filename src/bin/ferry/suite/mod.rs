@@ -16,6 +16,7 @@ mod masking;
 mod matrix;
 mod need;
 mod nodes;
+mod overlap;
 mod plans;
 #[cfg(all(test, target_os = "linux"))]
 mod processes;
@@ -117,7 +118,9 @@ checks! {
     }
     [Need::SideBySide, Need::OneNode] [on_one_node] {
         statistics::the_time_waited_points_at_the_slow_rank,
-        timing::rows_published_while_gathering_reach_ranks_of_any_speed,
+        overlap::rows_published_while_gathering_reach_ranks_of_any_speed,
+        overlap::rows_given_back_while_summing_reach_ranks_of_any_speed,
+        overlap::a_rank_that_misses_a_long_combine_is_named,
         failures::too_few_rows_for_a_combine_are_an_error_on_every_rank,
         timing::a_lent_region_is_not_rewritten_under_a_slow_reader,
         masking::a_late_rank_is_masked_and_spoils_nothing_when_it_wakes,

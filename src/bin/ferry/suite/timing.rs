@@ -4,13 +4,13 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use ferry_ep::{Layout, Placement};
+use ferry_ep::Placement;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::Site;
-use super::draft::{Draft, PAYLOADS};
-use super::site::{join, play};
+use super::draft::Draft;
+use super::site::play;
 use super::stage::{Calls, stages};
 use crate::harness::Values;
 use crate::workload::Shape;
@@ -109,41 +109,6 @@ pub fn a_rank_that_receives_nothing_cannot_run_ahead(site: &Site) -> Result<()> 
         }
         stages.iter().try_for_each(|stage| stage.check(exchange))
     })
-}
-
-/// With rows this long and this many, a GPU's whole dispatch publishes most of them in its gather.
-pub fn rows_published_while_gathering_reach_ranks_of_any_speed(site: &Site) -> Result<()> {
-    const TOKENS: [[usize; 3]; 3] = [[700, 97, 257], [0, 300, 96], [129, 1, 200]];
-    // A rank with one SM keeps its steps apart, and takes long over them.
-    const SMS: [usize; 3] = [8, 9, 1];
-    let shape = Shape {
-        hidden: 4112,
-        experts: 7,
-        top_k: 3,
-    };
-    let draft = |(seed, payload): (usize, _)| {
-        let layout = [Layout::ByRank, Layout::ByExpert { align: 2 }][seed % 2];
-        let draft = Draft::new(shape, &TOKENS[seed % 3], seed as u64).layout(layout);
-        draft.vary().with(|spec| spec.payload = payload)
-    };
-    let rounds = site.finish(PAYLOADS.into_iter().enumerate().map(draft))?;
-    let config = site.config(&rounds);
-    let results = site.with_ranks(3).launch(|rank| {
-        let mut exchange = join(rank, &config.clone().sms(SMS[rank.index]))?;
-        let mut stages = stages(rank, &exchange, &rounds, Calls::Whole)?;
-        for (number, stage) in stages.iter_mut().enumerate() {
-            if rank.index == number / 2 {
-                sleep(PAUSE);
-            }
-            stage.dispatch(&mut exchange)?;
-        }
-        for stage in &mut stages {
-            stage.combine(&mut exchange)?;
-        }
-        (stages.iter()).try_for_each(|stage| stage.check(&mut exchange))?;
-        rank.barrier()
-    });
-    results.map(drop)
 }
 
 pub fn a_lent_region_is_not_rewritten_under_a_slow_reader(site: &Site) -> Result<()> {
