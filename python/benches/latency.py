@@ -7,6 +7,9 @@ needs both packages and safetensors. Each row of the table is set beside the com
 
 `deep_ep` differs from its command in what its interface dictates: it takes two tracks in turn, and
 its weights go to combine and do not travel with dispatch.
+
+Where the tensors happen to lie moves a GPU's time by several percent. So each figure is the median
+of several rounds, each with new tensors, and for Rust a new process.
 """
 
 import ctypes
@@ -30,7 +33,7 @@ import deep_ep
 import ferry_ep
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
-SAMPLES, QUEUED_CALLS, GATE_MICROSECONDS = 100, 10, 2000
+ROUNDS, SAMPLES, QUEUED_CALLS, GATE_MICROSECONDS = 7, 30, 10, 2000
 BENCH = "ferry bench --json --ranks 1 --model deepseek-v3 --mode latency --layout padded"
 # Two tracks leave this many SMs to each other.
 SPARE_SMS = 8
@@ -125,6 +128,14 @@ def finish(results: tuple[Any, ...]) -> None:
     (results[-1] or results[-2].current_stream_wait)()
 
 
+def one_round(flags: str, calls: dict[str, Call]) -> dict[str, tuple[float, ...]]:
+    rust = ferry(flags)
+    return {
+        name: (*host_times(call), gpu_time(call), rust[f"{name.split(',')[0]}_us"])
+        for name, call in calls.items()
+    }
+
+
 def main() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sms = torch.cuda.get_device_properties(0).multi_processor_count - SPARE_SMS
@@ -141,12 +152,15 @@ def main() -> None:
         for package, calls, flags in cases:
             # As a process, the rank has the same kind of window as in Python.
             flags += f" --tokens {tokens} --backend cuda --launch processes --iters {SAMPLES}"
-            rust = ferry(flags)
+            rounds = []
+            for _ in range(ROUNDS):
+                rounds.append(one_round(flags, calls(saved, "fp8" in flags)))
+                torch.cuda.empty_cache()
             print(f"\n{BENCH} {flags}")
             print(f"{package:22}  host µs   mean  GPU µs  Rust's GPU µs  ratio")
-            for name, call in calls(saved, "fp8" in flags).items():
-                (host, mean), gpu = host_times(call), gpu_time(call)
-                base = rust[f"{name.split(',')[0]}_us"]
+            for name in rounds[0]:
+                columns = zip(*(times[name] for times in rounds), strict=True)
+                host, mean, gpu, base = map(statistics.median, columns)
                 print(
                     f"{name:22}  {host:7.1f}  {mean:5.1f}  {gpu:6.2f}  {base:13.2f}  "
                     f"{gpu / base:5.3f}"
