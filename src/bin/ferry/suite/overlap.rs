@@ -91,7 +91,8 @@ pub fn rows_given_back_while_summing_reach_ranks_of_any_speed(site: &Site) -> Re
             let mut stages = stages(rank, &exchange, rounds, calls)?;
             (stages.iter_mut()).try_for_each(|stage| stage.dispatch(&mut exchange))?;
             for (number, stage) in stages.iter_mut().enumerate() {
-                if (rank.index, number) == (batch % 4, 2) {
+                // Ranks that wait read each row as soon as it is flagged.
+                if rank.index == (batch + number) % 4 {
                     sleep(PAUSE);
                 }
                 stage.combine(&mut exchange)?;
