@@ -3,7 +3,8 @@
     python python/benches/latency.py [TOKENS...]
 
 One rank on one GPU, at DeepSeek-V3's shape: the padded layout, and weights applied by combine. It
-needs both packages and safetensors. Each row of the table is set beside the command above it.
+needs both packages and safetensors, and `ferry` on the PATH. Each row of the table is set beside
+the command above it.
 
 `deep_ep` differs from its command in what its interface dictates: it takes two tracks in turn, and
 its weights go to combine and do not travel with dispatch.
