@@ -17,4 +17,6 @@
 #include "dispatch/unpack.cuh"
 #include "masking/mask.cuh"
 #include "network/relay_move.cuh"
+#include "network/relay_post.cuh"
 #include "network/relay_sort.cuh"
+#include "network/round_dispatch.cuh"

@@ -7,10 +7,6 @@
   ferry,
   testProgram,
 }:
-let
-  # libfabric carries the rows of CPU ranks only.
-  fabricBackend = "cpu";
-in
 callPackage ./gpu-check.nix { } {
   name = "ferry-gpu-test";
   runtimeInputs = [
@@ -25,7 +21,7 @@ callPackage ./gpu-check.nix { } {
     ferry selftest --backend cuda --launch processes --nodes 2,2 --network nccl
     ${lib.optionalString (
       ferry.libfabricDir != null
-    ) "ferry selftest --backend ${fabricBackend} --launch processes --nodes 2,2 --network fabric"}
+    ) "ferry selftest --backend cuda --launch processes --nodes 2,2 --network fabric"}
 
     if ! ferry-tests --ignored --list | grep ': test$' >/dev/null; then
       echo "ferry-tests has no GPU tests, so it would pass without running any." >&2

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "combine/reduce.cuh"
-#include "network/relay.cuh"
+#include "network/round_give_back.cuh"
 
 // Where a slot's row and gradient have come back to.
 struct Returned {
@@ -18,20 +18,18 @@ INLINE bool await_neighbour(const Link& link, const CombineArgs& args, const Bat
   returned = {own + return_buffer(args, one, slot),
               reinterpret_cast<const f32*>(own + window.shared.gradients) + slot.token * one.top_k +
                   one.slot};
-  return wait_for_returned(link, slot.route.rank(), slot.token);
+  return wait_for_returned(link, slot.route.rank(), slot.place(window), slot.lap);
 }
 
 INLINE bool await_relay(const Link& link, const ReduceArgs& both, const Batch& one,
                         const Slot& slot, u32 node, Returned& returned) {
   const auto& [args, relay] = both;
-  MessageSize place = relay.places[slot.token * one.top_k + one.slot];
-  u32 row = args.exact && !args.relays_weigh ? place.rows : place.tokens;
-  const u8* message = relay.incoming + message_of(relay, node) * relay.return_bytes;
-  returned = {message + u64(row) * args.call.row_bytes,
-              reinterpret_cast<const f32*>(message + relay.gradients) + place.tokens * one.top_k +
-                  one.slot};
-  // Gradients come with a message's last round.
-  u32 round = args.gradients ? ROUNDS - 1 : min(row / relay.round_rows, ROUNDS - 1);
+  u32 round = slot.token / CHUNK / relay.rounds.chunks,
+      row = relay.places[slot.token * one.top_k + one.slot];
+  RoundMessage message(link.window, relay, relay.incoming, message_of(relay, node), round,
+                       args.exact && !args.relays_weigh);
+  returned = {message.row(relay, row - message.first),
+              message.gradients(relay, slot.token, one.top_k) + one.slot};
   return link.wait_for(&relay.state->landed, landing(link.epoch(), round), slot.route.rank());
 }
 
@@ -41,6 +39,7 @@ INLINE bool reduce_piece(const Link& link, const ReduceArgs& both, const Summer<
   const CombineArgs& args = both.combine;
   Batch one(args.call.plan.top_k);
   Slot slot = Slot::own(args.call, one, piece.row);
+  slot.lap = piece.row / link.window.ring_tokens;
   auto [weight, counts] = factor_at_home(args, one, slot);
   bool comes = !slot.route.is_none() && !link.is_absent(slot.route.rank()), ok = true;
   Location location = comes ? link.location(slot.route.rank()) : Location{0, ROUTE_RANK_MASK};
@@ -73,19 +72,34 @@ INLINE bool reduce_piece(const Link& link, const ReduceArgs& both, const Summer<
   return true;
 }
 
+// In a pool it runs each step of each round, and otherwise the whole receive half.
 template <u32 TYPE>
 INLINE void reduce_general(const ReduceArgs& both) {
   const Call& call = both.combine.call;
+  const RelayParts& relay = both.relay;
   Link link(call.window, true);
   Summer<TYPE> summer;
-  bool ok = link.begin_receive(call) && for_each_piece(call, call.header.tokens, [&](Piece piece) {
-              return reduce_piece(link, both, summer, piece);
-            });
+  bool pooled = call.window.ring_tokens < call.window.max_tokens;
+  if (pooled && relay.step == RoundStep::Send) return give_back_round(link, both, summer);
+  if (pooled && relay.step == RoundStep::Begin) {
+    begin_rounds(link);
+    if (!link.begin_send(call)) return;
+  }
+  bool ok = link.begin_receive(call);
+  if (pooled && relay.step == RoundStep::Begin) return;
+
+  Chunks chunks(relay, relay.round, all_chunks(call.window));
+  bool receives = pooled && relay.step == RoundStep::Receive;
+  u32 tokens = call.header.tokens, first = pooled ? min(chunks.first * CHUNK, tokens) : 0;
+  u32 end = receives ? min(chunks.end * CHUNK, tokens) : pooled ? first : tokens;
+  ok = ok && for_each_piece(call, end - first, [&](Piece piece) {
+         return reduce_piece(link, both, summer, {first + piece.row, piece.start, piece.bytes});
+       });
+  if (receives) return give_credits(link, chunks);
   // Ending the call frees the relayed ranks' return buffers too, which the side stream may still be
   // reading.
   if (ok && threadIdx.x == 0 && call.window.nodes > 1)
-    ok = link.wait_for(&both.relay.state->landed, landing(link.epoch(), ROUNDS - 1),
-                       call.window.rank);
+    ok = link.wait_for(&relay.state->landed, landing(link.epoch(), ROUNDS), call.window.rank);
   link.end_receive(call, ok, [](bool) {});
 }
 

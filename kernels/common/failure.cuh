@@ -80,7 +80,9 @@ INLINE bool has_arrived(Owed owed, u64 word, u64 wanted) {
 
 // Ends a wait for `peer` that has lasted too long, or is in vain. True if the call can go on.
 INLINE bool give_up(const Window& window, u32 cause, u32 step, u32 peer) {
-  if (masks(window) && cause != FAILED_REFUSED && peer != window.rank && healthy(window)) {
+  // Between nodes the watchdog masks.
+  if (masks(window) && window.nodes == 1 && cause != FAILED_REFUSED && peer != window.rank &&
+      healthy(window)) {
     mask(window, peer);
     return true;
   }

@@ -74,7 +74,10 @@ struct RingChunk {
   // A warp has finished one of the chunk's `parts`. The last tells the node that this rank has
   // passed it. No part may end before this rank has passed the lap before.
   INLINE void pass(const Link& link, u32 parts) const {
-    if (!is_last_in_grid(link.window.local.passed + place, parts)) return;
+    if (is_last_in_grid(link.window.local.passed + place, parts)) give_credit(link);
+  }
+
+  INLINE void give_credit(const Link& link) const {
     link.tell_all(credits(link.window), stamp(link, lap), link.first_neighbours());
   }
 

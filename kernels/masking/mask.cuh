@@ -21,7 +21,8 @@ KERNEL settle_absent(ARGS Call call) {
     bool sends = ok && !load_relaxed(masked + peer) && agree(link.own_header(call), theirs);
     bool publishes = !link.combining && kind_of(call) != CALL_PLAN;
     flags[peer] = !sends ? SILENT : publishes ? published_flags(window, theirs.tokens) : 0;
-    sends_summaries[peer] = is_fresh(call) && is_direct(window, theirs.tokens);
+    sends_summaries[peer] =
+        is_fresh(call) && is_direct(window, theirs.tokens) && link.is_neighbour(peer);
     if (sends && is_fresh(call) && !sends_summaries[peer])
       ok = link.wait_for(link.own<u64>(window.shared.counted) + peer, link.epoch(), peer);
   }
@@ -36,7 +37,8 @@ KERNEL settle_absent(ARGS Call call) {
   u32 entries = link.combining ? call.header.tokens * call.plan.top_k : 0;
   for (u32 entry = threadIdx.x; ok && entry < entries; entry += THREADS) {
     Route route = {call.plan.routes[entry]};
-    if (route.is_first(false) && flags[route.rank()] != SILENT)
+    // Whatever crosses between nodes has landed by now.
+    if (route.is_first(false) && flags[route.rank()] != SILENT && link.is_neighbour(route.rank()))
       ok = wait_for_returned(link, route.rank(), entry / call.plan.top_k);
   }
   __syncthreads();
@@ -68,6 +70,8 @@ KERNEL mask_or_read(ARGS MaskArgs args) {
   if (!args.out) {
     if (threadIdx.x == 0 && healthy(window)) mask(window, args.rank);
   } else if (threadIdx.x < window.ranks) {
-    args.out[threadIdx.x] = load_relaxed(link.own<u64>(window.shared.masked) + threadIdx.x) != 0;
+    const u64* masked =
+        window.nodes == 1 ? link.own<u64>(window.shared.masked) : window.notices + window.ranks;
+    args.out[threadIdx.x] = load_relaxed(masked + threadIdx.x) != 0;
   }
 }

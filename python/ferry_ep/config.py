@@ -1,7 +1,8 @@
 """What a caller declares at set-up, and the choices that a call has."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 from . import _native
@@ -28,7 +29,7 @@ class Config:
     max_window_bytes: int | None = None
     """The most that a rank's window may take. If the maxima need more, rows stream through it.
 
-    Such a window needs no masking and, on GPUs, one node. It refuses calls in halves.
+    Such a window needs no masking, and refuses calls in halves.
     """
     reserved_bytes: int = 0
     """What it takes even if the maxima need less, so that `Exchange.reshape` has room."""
@@ -50,7 +51,7 @@ class Config:
     fixed_messages: bool = False
     """Between nodes, throughput mode sizes its messages for `max_tokens` and the host never waits."""
     mask_dead_ranks: bool = False
-    """A rank that is late or has left is masked, and the others carry on. GPUs need one node."""
+    """A rank that is late or has left is masked, and the others carry on. Nodes need libfabric."""
     sms: int | None = None
     """The most SMs that a track holds. The default is 16, or the whole GPU in latency mode."""
     timeout: float | None = None
@@ -63,6 +64,20 @@ class Config:
     def tokens_held(self, shape: "Config", ranks: int | Sequence[int]) -> int:
         """How many tokens at a time that window would hold in another shape, or 0 if none fit."""
         return _native.tokens_held(self, shape, _node_of(ranks))
+
+    def _most_tokens(self, top_k: int, node_of: Sequence[int]) -> int:
+        """The largest `max_tokens` that a window between nodes has room to route, and at least 1."""
+
+        def is_too_many(tokens: int) -> bool:
+            shape = replace(self, top_k=top_k, max_tokens=tokens, exact=False, late_weights=False)
+            return not self.tokens_held(shape, node_of)
+
+        return (
+            bisect_left(
+                range(2, min(1 << 19, (1 << 30) // top_k // len(node_of))), True, key=is_too_many
+            )
+            + 1
+        )
 
 
 def _node_of(ranks: int | Sequence[int]) -> Sequence[int]:

@@ -24,16 +24,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs only with --device=cuda")
     config.addinivalue_line("markers", "network: runs only with --device=cuda or --fabric")
-    config.addinivalue_line("markers", "fabric: runs only on CPUs, with --fabric")
-    config.addinivalue_line("markers", "cpu: runs only on CPUs")
+    config.addinivalue_line("markers", "fabric: runs only with --fabric")
     config.addinivalue_line("markers", "peers: needs more than one rank")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("device") == "cuda":
-        lacking = {"fabric", "cpu"}
-    else:
-        lacking = {"gpu"} if config.getoption("fabric") else {"gpu", "network", "fabric"}
+    on_gpu, has_fabric = config.getoption("device") == "cuda", config.getoption("fabric")
+    met = {"gpu": on_gpu, "fabric": has_fabric, "network": on_gpu or has_fabric}
+    lacking = {mark for mark, is_met in met.items() if not is_met}
     lacking |= {"peers"} if os.environ.get("WORLD_SIZE", "1") == "1" else set()
     left_out = [item for item in items if any(map(item.get_closest_marker, lacking))]
     config.hook.pytest_deselected(items=left_out)

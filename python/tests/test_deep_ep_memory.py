@@ -72,12 +72,13 @@ def test_no_call_within_an_elastic_buffers_sizes_makes_one(job, started, reducti
 def test_the_hints_are_enough_for_any_top_k(ranks, hidden):
     normal, decode = _shapes.Kind(ranks), _shapes.Kind(ranks, "latency", 2)
     nvl = deep_ep.Config().get_nvl_buffer_size_hint(2 * hidden, ranks)
-    assert nvl <= _shapes.most_useful_size(normal)
+    assert nvl <= max(map(_shapes.most_useful_size, normal.for_hints()))
+    nvl = min(nvl, _shapes.most_useful_size(normal))
     ring = 32 if nvl == _shapes.most_useful_size(normal) else 128
     for top_k in 1, 8, 9, 32:
         shape = _shapes.Shape(256, _shapes.ANY_TOKENS, top_k, 16, 128).of_hidden(hidden)
         assert _shapes.holds(normal, nvl, shape, ring)
-        assert _shapes.token_limit(ranks, top_k, nvl) > 30_000
+        assert _shapes.token_limit(normal, top_k, nvl) > 30_000
         for most in 1, 128, 1024:
             rdma = Buffer.get_low_latency_rdma_size_hint(most, hidden, ranks, 256)
             assert _shapes.holds(decode, rdma, _low_latency.shape_of(hidden, 256, top_k, most), 0)
@@ -87,7 +88,7 @@ def test_the_hints_are_enough_for_any_top_k(ranks, hidden):
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_low_latency_hint_is_enough_for_nodes_of_eight(ranks, exact, monkeypatch):
     monkeypatch.setenv("FERRY_EXACT_LOW_LATENCY", str(int(exact)))
-    kind = _low_latency._kind([rank // 8 for rank in range(ranks)])
+    kind = _low_latency._kind(ranks).on([rank // 8 for rank in range(ranks)], 16, exact)
     rdma = Buffer.get_low_latency_rdma_size_hint(128, 7168, ranks, 1024)
     for top_k in 1, 8, 16:
         assert _shapes.holds(kind, rdma, _low_latency.shape_of(7168, 1024, top_k, 128, exact), 0)

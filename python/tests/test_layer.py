@@ -132,20 +132,19 @@ def test_layers_of_any_shape_share_one_exchange(job, mesh, monkeypatch):
     assert_close(x.grad, (12 * weights.sum(1) * more_weights.sum(1))[:, None].expand_as(x))
 
 
-@pytest.mark.parametrize("as_nodes", [False, True])
 def test_a_batch_may_outgrow_the_exchange_before_an_earlier_ones_backward_pass(
-    job, mesh, monkeypatch, as_nodes
+    job, mesh, monkeypatch
 ):
     monkeypatch.setattr(_shared, "WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr(_shared, "NODE_BYTES", 4 << 20)
     layer = ExpertParallel(Doubling(), mesh, num_experts=EXPERTS)
     shared = layer._ferry_port.shared
-    shared._spans_nodes = as_nodes
     steps = []
     for longest in 5, 40_000, 9:
         x = batches(job, tokens=[3] * (job.ranks - 1) + [longest])[job.rank].requires_grad_()
         ids, weights = routing(x)
         steps.append((x, 2 * weights.sum(1, keepdim=True), layer(x, ids, weights)))
-    assert max(it.config.max_tokens for it in shared._exchanges()) >= 40_000
+    assert shared.exchange.config.max_tokens >= 40_000
     for x, factors, sums in steps:
         sums.sum().backward()
         assert_close(sums, x * factors)

@@ -10,7 +10,9 @@ import test_deep_ep_balancing as balancing
 import test_deep_ep_elastic as elastic
 import test_deep_ep_hybrid as hybrid
 import test_deep_ep_low_latency as low_latency
+import test_deep_ep_memory as memory
 import test_deep_ep_normal as normal
+import test_layer
 import test_layer_balancing as layer_balancing
 import test_masking as masking
 import test_rings as rings
@@ -26,12 +28,14 @@ pytestmark = pytest.mark.peers
 
 
 @pytest.fixture(autouse=True)
-def nodes(job, monkeypatch):
+def nodes(job, monkeypatch, request):
     monkeypatch.setenv("FERRY_NODE_ID", str(job.rank))
     # NCCL refuses two ranks of one host on one GPU.
     monkeypatch.setenv("NCCL_HOSTID", f"ferry-test-{job.rank}")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    if request.node.get_closest_marker("fabric"):
+        monkeypatch.setenv("FERRY_NETWORK", "fabric")
 
 
 def test_the_layout_counts_tokens_for_each_node(job):
@@ -40,9 +44,25 @@ def test_the_layout_counts_tokens_for_each_node(job):
 
 
 @pytest.mark.gpu
-def test_gpus_cannot_be_masked(job):
-    with pytest.raises(InvalidError, match="enable_shrink needs one node"):
+def test_nccl_cannot_go_without_a_rank(job):
+    with pytest.raises(InvalidError, match="enable_shrink needs one node, or libfabric"):
         Buffer(job.group, 0, 64 << 20, low_latency_mode=True, enable_shrink=True)
+
+
+@pytest.mark.network
+def test_normal_mode_takes_its_memory_once(job, started):
+    buffer = Buffer(job.group, 24 << 20, 24 << 20)
+    started()
+    for tokens, worst in (1, 0), (3000, 0), (40, 50 * job.ranks), (5, 5 * job.ranks):
+        batch = job.batch(tokens, tokens)
+        assert_same(memory.prefill(buffer, batch, num_worst_tokens=worst), batch.sum_over_ranks())
+    assert buffer._normal.window.tracks[0].window_bytes <= 48 << 20
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("reduction", [True, False])
+def test_an_elastic_buffer_takes_its_memory_once(job, started, reduction):
+    memory.test_no_call_within_an_elastic_buffers_sizes_makes_one(job, started, reduction)
 
 
 @pytest.mark.network
@@ -80,10 +100,13 @@ def test_an_exchange_says_what_carries_its_rows(job, monkeypatch):
     assert job.exchange().transport is None
 
 
-def test_a_network_that_does_not_suit_one_rank_is_an_error_on_all(job, monkeypatch):
+def test_a_network_that_one_rank_alone_asks_for_is_an_error_on_all(job, monkeypatch):
+    on_gpu = job.device.type == "cuda"
     if job.rank == 1:
-        monkeypatch.setenv("FERRY_NETWORK", "fabric" if job.device.type == "cuda" else "nccl")
-    with pytest.raises(FerryError, match=r"only\.\s+Unset FERRY_NETWORK\."):
+        monkeypatch.setenv("FERRY_NETWORK", "fabric" if on_gpu else "nccl")
+    with pytest.raises(
+        FerryError, match="disagree on network" if on_gpu else r"only\.\s+Unset FERRY_NETWORK\."
+    ):
         job.exchange()
 
 
@@ -107,14 +130,14 @@ def streaming(job, **settings):
     return {"max_tokens": rings.MOST, "max_window_bytes": least, **settings}
 
 
-@pytest.mark.fabric
+@pytest.mark.network
 @pytest.mark.parametrize("form", ["by-rank", "by-expert"])
 def test_rows_and_gradients_stream_through_the_pools(job, form):
     layer = Layer(rings.long_batch(job))
     layer.check(layer.step(split_layer(job, form, **streaming(job, **WIDE))))
 
 
-@pytest.mark.fabric
+@pytest.mark.network
 @pytest.mark.parametrize("fault", ["is refused", "never calls"])
 def test_a_stream_names_the_rank_at_fault(job, fault):
     exchange, batch = job.exchange(**streaming(job), timeout=2), rings.long_batch(job)
@@ -217,6 +240,13 @@ def test_a_normal_handle_has_ten_items(job):
     handle = normal.dispatch(buffer, batch)[-2]
     assert len(handle) == 10 and handle[0].shape == (len(batch.x), job.ranks)
     assert_same(handle[-4], torch.tensor(batch.per_rank).cumsum(0).int())
+
+
+@pytest.mark.network
+def test_a_batch_may_outgrow_the_layers_exchange(job, mesh, monkeypatch):
+    test_layer.test_a_batch_may_outgrow_the_exchange_before_an_earlier_ones_backward_pass(
+        job, mesh, monkeypatch
+    )
 
 
 @pytest.mark.network

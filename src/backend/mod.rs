@@ -16,7 +16,7 @@ use crate::model::{LiveStatus, Result};
 use crate::path::{Gpu, Path};
 pub use cuda::Launcher;
 pub use local_count::LocalCount;
-pub use work::{RelayStep, RoundStep, SendHalf, Work};
+pub use work::{RelayStep, SendHalf, Work};
 
 pub enum Runner {
     /// Each rank's doorbell.

@@ -31,7 +31,7 @@ pub enum Work<'a> {
     Copies(&'a CopiesArgs),
     Relay(RelayStep, &'a RelayArgs),
     /// A node's own part of a call that passes through the relays' pools.
-    Round(RoundStep, SendHalf<'a>, &'a RelayArgs),
+    Round(SendHalf<'a>, &'a RelayParts),
 }
 
 impl<'a> Work<'a> {
@@ -49,7 +49,9 @@ impl<'a> Work<'a> {
             | Self::ZeroAbsent(args) => (address(args), &args.call),
             Self::GiveBack(args) | Self::WholeCombine(args) => (address(args), &args.call),
             Self::Reduce(args) => (address(args), &args.combine.call),
-            Self::Relay(_, args) | Self::Round(_, _, args) => (address(args), &args.call),
+            Self::Relay(_, args) => (address(args), &args.call),
+            // A kernel takes both, which its launch puts together.
+            Self::Round(rows, _) => (std::ptr::null(), rows.call()),
             Self::Balance(args) => (address(args), &args.call),
             Self::Copies(args) => (address(args), &args.call),
             Self::SettleAbsent(call) => (address(call), call),
@@ -68,15 +70,13 @@ pub enum SendHalf<'a> {
     Combine(&'a CombineArgs),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RoundStep {
-    /// Says that the rows are coming, and compares the headers.
-    Begin,
-    /// Waits until the node has passed what the round replaces, and publishes it or gives it back.
-    Send,
-    /// Gathers or reduces a round that has landed, and gives its credits.
-    Receive,
-    End,
+impl<'a> SendHalf<'a> {
+    pub fn call(self) -> &'a Call {
+        match self {
+            Self::Dispatch(args) => &args.call,
+            Self::Combine(args) => &args.call,
+        }
+    }
 }
 
 /// What a call does between nodes, around its transfers.
@@ -90,6 +90,8 @@ pub enum RelayStep {
     Pack,
     /// Makes one round of the relayed ranks' returns from their buffers.
     Collect,
-    /// Tells those who wait for it what has just come.
+    /// A GPU asks libfabric's thread for a swap, and waits for it.
+    Post,
+    /// Puts what has just come where the node reads it, and says so.
     Land,
 }

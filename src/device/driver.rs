@@ -130,3 +130,28 @@ pub fn can_export(context: &CudaContext) -> bool {
         .attribute(EXPORTS)
         .is_ok_and(|supported| supported != 0)
 }
+
+/// Where the context's GPU is, as Linux names it.
+pub fn pci_address(context: &CudaContext) -> Result<String> {
+    let mut text = [0u8; 32];
+    // SAFETY: there is room for so many bytes.
+    let asked =
+        unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, context.cu_device()) };
+    asked.result().doing("asking for the GPU's PCI address")?;
+    Ok(String::from_utf8_lossy(&text)
+        .trim_end_matches('\0')
+        .to_lowercase())
+}
+
+/// Makes what a network card has written to the context's GPU visible to its kernels. On a GPU that
+/// keeps that order by itself, the driver does nothing.
+pub fn flush_rdma_writes(context: &CudaContext) -> Result<()> {
+    use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as TO_OWNER;
+    use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
+    // SAFETY: the context is current.
+    let flush = |()| unsafe { sys::cuFlushGPUDirectRDMAWrites(CURRENT, TO_OWNER) }.result();
+    context
+        .bind_to_thread()
+        .and_then(flush)
+        .doing("flushing the network's writes")
+}

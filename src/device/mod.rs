@@ -13,7 +13,9 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 
-pub use driver::{Context, can_export, enable_peer_access, location};
+pub use driver::{
+    Context, can_export, enable_peer_access, flush_rdma_writes, location, pci_address,
+};
 pub use gpu_id::GpuId;
 pub use nvlink::{Clique, is_same_or_linked};
 

@@ -177,8 +177,12 @@ impl Exchange {
             let moves = Moves::Both;
             return self.finish(&[(true, Work::WholeCombine(&CombineArgs { moves, ..*args }))]);
         }
-        let relay =
-            (self.relay()).map(|relay| relay.parts(self.paths.current(), SendHalf::Combine(args)));
+        let relay = (self.relay()).map(|relay| {
+            relay
+                .args(self.paths.current(), SendHalf::Combine(args))
+                .0
+                .relay
+        });
         let (moves, relay) = (Moves::Receive, relay.unwrap_or_default());
         let combine = CombineArgs { moves, ..*args };
         let settle = (self.masks(), Work::SettleAbsent(&args.call));

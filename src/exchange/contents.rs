@@ -12,7 +12,7 @@ use crate::model::{Origin, Result, Route};
 pub struct Contents {
     /// For each token, in order of source rank and token: that rank.
     pub homes: Vec<i32>,
-    /// Its number there, or -1 if that rank is on another node: those numbers do not travel.
+    /// Its number there.
     pub tokens: Vec<i32>,
     /// By slot of those tokens: its local expert.
     pub experts: Vec<i32>,
@@ -44,13 +44,12 @@ impl Exchange {
 
         let mut contents = Contents::default();
         let or_none = |exists: bool, value: usize| if exists { value as i32 } else { -1 };
-        let neighbours = self.topology().neighbours(self.rank());
         let unpack = |word| Origin::unpack(word, self.ranks());
         let mut order = Vec::from_iter(origins.into_iter().map(unpack).zip(0..));
         order.sort_unstable_by_key(|(origin, _)| (origin.home, origin.token));
         for (Origin { home, token }, arrival) in order {
             contents.homes.push(home as i32);
-            (contents.tokens).push(or_none(neighbours.contains(&home), token));
+            contents.tokens.push(token as i32);
             for entry in arrival * top_k..(arrival + 1) * top_k {
                 let route = Route(routes[entry]);
                 let here = route.rank() == self.rank();

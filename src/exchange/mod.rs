@@ -100,6 +100,8 @@ pub struct Exchange {
     gathered: Vec<GatheredCounts>,
     refusals: Refusals,
     paths: Paths,
+    /// Of the running call's plan, between nodes.
+    known: KnownSizes,
     sent: Option<Sent>,
     /// The type and the shape of the lent region, while it is borrowed.
     lent: Option<(Dtype, [usize; 2])>,
@@ -158,10 +160,7 @@ impl Exchange {
         let (window, config) = (endpoint.claim(track)?, endpoint.config.clone());
         let mut exchange = Self {
             window,
-            limits: PlanLimits {
-                has_pool: window.has_pool(),
-                ..PlanLimits::new(&config, &endpoint.topology, window.rank as usize)
-            },
+            limits: PlanLimits::new(&config, &endpoint.topology, window.rank as usize),
             direct_below: endpoint.direct_below(&window),
             sms: None,
             label: 0,
@@ -176,6 +175,7 @@ impl Exchange {
             pool: OnceLock::new(),
             gathered: Vec::new(),
             refusals: Refusals::default(),
+            known: KnownSizes::default(),
             sent: None,
             lent: None,
         };

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use crate::device::Device;
 use crate::memory::{self, Allocation, Pool};
-use crate::model::abi::{CHUNK, MessageSize, PlanParts};
+use crate::model::abi::{CHUNK, PlanParts};
 use crate::model::{Config, Layout, Result, Topology, require};
+use crate::network::Known;
 use crate::window::{Cursor, routing_stride};
 
 /// Where every row of one dispatch came from and went.
@@ -28,7 +29,7 @@ pub struct Plan {
 
 /// What the host has read of one dispatch, so that later calls need not wait to read it again.
 #[derive(Clone, Default)]
-pub struct KnownSizes(Arc<(OnceLock<usize>, OnceLock<Vec<MessageSize>>)>);
+pub struct KnownSizes(Arc<(OnceLock<usize>, Known)>);
 
 impl KnownSizes {
     /// The rows in the layout.
@@ -37,7 +38,7 @@ impl KnownSizes {
     }
 
     /// What each message between nodes holds.
-    pub(crate) fn messages(&self) -> &OnceLock<Vec<MessageSize>> {
+    pub(crate) fn messages(&self) -> &Known {
         &self.0.1
     }
 }
@@ -49,8 +50,6 @@ pub(crate) struct PlanLimits {
     pub ranks: usize,
     /// The topology's fingerprint.
     pub nodes: u32,
-    /// Relayed tokens keep their own numbers. Without a pool they are numbered anew.
-    pub has_pool: bool,
     pub max_tokens: usize,
     pub top_k: usize,
     pub experts: usize,
@@ -70,7 +69,6 @@ impl PlanLimits {
             rank,
             ranks: topology.ranks(),
             nodes: topology.fingerprint(),
-            has_pool: false,
             max_tokens,
             top_k,
             experts: config.all_experts(topology.ranks()),
@@ -256,11 +254,6 @@ impl Plan {
     pub(crate) fn check_serves(&self, limits: PlanLimits) -> Result<()> {
         self.check_belongs(limits)?;
         let made = self.limits;
-        require!(
-            made.has_pool == limits.has_pool,
-            "between nodes, a plan serves only where rows stream if they did in its own call, and \
-             else only where they do not.\nGive both exchanges a Config::max_window_bytes that is too small for every row, or neither."
-        );
         require!(
             made.max_tokens <= limits.max_tokens && self.parts.top_k as usize <= limits.top_k,
             "the plan is for {} tokens and top-{}, and this exchange only for {} and top-{}.",

@@ -2,7 +2,6 @@
 
 use super::Exchange;
 use super::plan::PlanLimits;
-use crate::device::Device;
 use crate::model::{Config, Result, Topology, invalid, require};
 
 impl Exchange {
@@ -20,19 +19,8 @@ impl Exchange {
         if shaped == self.config {
             return Ok(());
         }
-        let window = self.endpoint.offsets.room.reshape(self.window, &shaped)?;
-        require!(
-            !window.has_pool() || self.device == Device::Cpu,
-            "this shape does not fit: the window holds {} of its {} tokens, and between nodes a GPU's \
-             rows cannot stream.\nSet the exchange up with this shape, or with more Config::reserved_bytes.",
-            window.ring_tokens,
-            window.max_tokens
-        );
-        self.window = window;
-        self.limits = PlanLimits {
-            has_pool: window.has_pool(),
-            ..PlanLimits::new(&shaped, self.topology(), self.rank())
-        };
+        self.window = self.endpoint.offsets.room.reshape(self.window, &shaped)?;
+        self.limits = PlanLimits::new(&shaped, self.topology(), self.rank());
         self.direct_below = self.endpoint.direct_below(&self.window);
         (self.config, self.lent) = (shaped, None);
         Ok(())

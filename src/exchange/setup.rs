@@ -17,7 +17,7 @@ use super::tuning::TuningFile;
 use crate::backend::{Backend, Launcher, Runner, cpu};
 use crate::device::{Context as _, Device, GpuId, can_export};
 use crate::group::{Group, Stage, secret};
-use crate::model::{Config, Error, ExpertTable, Network, Peer, Placement, Result, require};
+use crate::model::{Config, Error, ExpertTable, Network, Peer, Placement, Result};
 use crate::network::{self, Relay};
 use crate::path::{GpuUser, Machine, Tuning, packet_offer, share_of_sms};
 use crate::system::{info, log_level, resolve_switch, resolve_timeout, variable};
@@ -122,22 +122,9 @@ pub fn join(group: &Group, device: &Device, config: &Config) -> Result<Arc<Endpo
         window.timeout_ns = timeout.as_nanos() as u64;
         backend.attach(track, window);
     }
-    let (start, kind) = (windows.addresses[rank], windows.kind);
-    let window = (
-        start..start + offsets.bytes as u64,
-        kind == WindowKind::Host,
-    );
-    let relay = spans_nodes.then(|| {
-        Relay::connect(
-            &stage,
-            device,
-            config,
-            &backend,
-            (&views, offsets.extent(config)),
-            window,
-            network,
-        )
-    });
+    let (extent, kind) = (offsets.extent(config), windows.kind);
+    let relay =
+        spans_nodes.then(|| Relay::connect(&stage, device, config, &backend, extent, network));
     let relay = relay.transpose()?;
     let machine = Machine {
         ranks: topology.ranks() as u32,
@@ -220,17 +207,6 @@ fn propose(
 ) -> Result<Proposal> {
     let topology = group.topology();
     config.check_on(topology, group.rank())?;
-    if let (Device::Cuda(_), 2.., Some(cap)) = (device, topology.nodes(), config.max_window_bytes) {
-        let needed = config.bytes_without_rings(topology);
-        require!(
-            needed <= cap,
-            "between nodes, a GPU's rows cannot stream through a window: it needs {needed} bytes, and \
-             may take {cap}.\nRaise Config::max_window_bytes, or lower Config::max_tokens."
-        );
-    }
-    if config.all_experts(topology.ranks()) > config.experts {
-        check_copies_on(device)?;
-    }
     config.offsets(topology, group.rank())?;
     log_level()?;
     let mut host_windows = asks_for_host(config.host_windows)?.then_some(Obstacle::Asked);

@@ -53,13 +53,13 @@ impl Config {
     /// top-k are as large as these settings allow.
     ///
     /// `crossing(source, node)` gives the tokens of a rank that have an expert on another node, and
-    /// the rows that they become there. It is public for `ferry estimate` alone.
+    /// the rows that they become there; and by chunk of 32 tokens whether it has any. It is public for `ferry estimate` alone.
     #[doc(hidden)]
-    pub fn network_bytes(
+    pub fn network_bytes<'a>(
         &self,
         topology: &Topology,
         rank: usize,
-        crossing: impl Fn(usize, usize) -> [usize; 2],
+        crossing: impl Fn(usize, usize) -> ([usize; 2], &'a [bool]),
     ) -> Result<[u64; 2]> {
         let offsets = self.offsets(topology, rank)?.0;
         let network = resolve_network(self.network)?;

@@ -97,7 +97,9 @@ impl Exchange {
         let (device, path) = (self.device(), self.paths.current());
         let pool = self.relay().filter(|_| self.window.has_rings());
         // SAFETY: the arguments have been checked, and their memory is held.
-        let stream = |relay: &TrackRelay, rows| unsafe { relay.stream(device, path, rows) };
+        let stream = |relay: &TrackRelay, rows| unsafe {
+            relay.stream(device, path, rows, self.known.messages())
+        };
         match (pool, work) {
             (Some(relay), Work::Move(args)) => stream(relay, SendHalf::Dispatch(args))?,
             (Some(relay), Work::WholeCombine(args)) => stream(relay, SendHalf::Combine(args))?,
@@ -125,7 +127,10 @@ impl Exchange {
     }
 
     /// Runs a send half, and starts what it does between nodes.
-    pub(super) fn send(&self, send: SendHalf, known: &KnownSizes) -> Result<()> {
+    pub(super) fn send(&mut self, send: SendHalf, known: &KnownSizes) -> Result<()> {
+        if self.window.has_pool() {
+            self.known = known.clone();
+        }
         let (device, placement) = (self.device(), &self.endpoint.placement);
         placement.set_busy(self.track, true);
         let path = self.paths.current();

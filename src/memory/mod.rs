@@ -17,5 +17,5 @@ pub(crate) use pinned::Pinned;
 pub(crate) use pool::Pool;
 pub use storage::{Storage, StorageMut};
 pub use tensor::Tensor;
-pub(crate) use transfer::{copy, download, upload, zero};
+pub(crate) use transfer::{download, upload, zero};
 pub use view::{View, ViewMut};

@@ -201,8 +201,10 @@ shared! {
     const HEADER_WORDS: u32 = 5;
     /// The first of them, on which ranks must agree.
     const AGREED_WORDS: u32 = 4;
-    /// The most rounds in which rows cross between nodes.
+    /// The most rounds that a message between nodes has room for.
     const ROUNDS: u32 = 4;
+    /// Each starts with so many bytes, of which a GPU writes its failure word to the first.
+    const ROUND_HEAD_BYTES: u32 = 128;
     /// The limits on a rank's load that balancing tries.
     const TRIALS: u32 = 32;
     /// A wait that lasts this long is logged.
@@ -232,6 +234,18 @@ shared! {
         Send,
         Receive,
         Both,
+    }
+
+    /// A node's own part of a call whose rows pass through the relays' pools.
+    enum RoundStep {
+        /// Says that the rows are coming, and compares the headers.
+        #[default]
+        Begin,
+        /// Waits until the node has passed what the round replaces, and publishes it or gives it back.
+        Send,
+        /// Gathers or reduces a round that has landed, and gives its credits.
+        Receive,
+        End,
     }
 
     /// Count and assign are the halves of a balance call. Spread deals rows to fixed copies.
@@ -355,7 +369,8 @@ shared! {
         local: LocalParts,
         status: Ptr<Status>,
         /// For the log, by rank: the last call that waited long for it, above four bits of the step.
-        /// Then, again by rank, the same for the last call in which this rank masked it.
+        /// Then, again by rank, the same for the last call in which this rank masked it. Between nodes
+        /// that is the mask.
         notices: Ptr<u64>,
         timeout_ns: u64,
         rank: u32,
@@ -444,10 +459,11 @@ shared! {
         /// For the watchdog: the last call that began, and the last that needs the network no more.
         begun: u64,
         landed: u64,
-        /// Three words of that call's header, each below the low half of `begun`.
+        /// Three words of that call's header and its [`Window::shape`], each below the low half of `begun`.
         refusals: u64,
         form: u64,
         shape: u64,
+        window_shape: u64,
         /// As in [`SharedParts::withdrawals`].
         withdrawal: u64,
         /// The last call whose rows have begun to pass through a relay's pool.
@@ -737,20 +753,17 @@ shared! {
         rank: u32,
     }
 
-    /// What a rank has on one other node: tokens, and the rows that they become there. Also a place
-    /// among those.
+    /// What a rank has on one other node: tokens, and the rows that they become there.
     struct MessageSize {
         tokens: u32,
         rows: u32,
     }
 
-    /// How a routing message from a home to its relay begins. For a new plan the routes follow, and
-    /// after [`Window::stride`] of them the weights. A combine's late weights lie there too.
+    /// How a routing message from a home to its relay begins. The weights follow, of a new plan or
+    /// late ones, and after [`Window::stride`] of them the routes to that node.
     struct MessageHead {
         failure: u64,
-        /// On the relay's node home has only the tokens that go there, numbered anew.
         header: Header,
-        rows: u32,
     }
 
     struct RelayState {
@@ -758,37 +771,71 @@ shared! {
         epoch: u64,
         /// That epoch times [`ROUNDS`], less the rounds of its combine that have yet to land.
         landed: u64,
+        /// The swaps that have been posted to a [`Mailbox`].
+        posted: u64,
+        /// The blocks that have ended a step on the side stream. Zero between kernels.
+        blocks_done: u32,
     }
 
-    /// One track's memory for what crosses between nodes. "By node" leaves out this one.
+    /// How one call's rows lie in each row message. A round has those of the same chunks of every home.
+    /// After its head come any gradients, as `f32` by token and slot, and then only the rows that cross.
+    struct RoundLayout {
+        chunks: u32,
+        /// The rounds that a message has room for. In a pool they take it in turn.
+        held: u32,
+        /// From one round to the next, from its start to its first row, and from one row to the next.
+        /// A row's scales follow it.
+        bytes: u64,
+        rows_at: u64,
+        row_stride: u64,
+    }
+
+    /// What crosses between a rank and all its partners at once.
+    struct Swap {
+        /// Of each routing message, if they do.
+        routing_bytes: u64,
+        /// If a round does: where it starts in each message, and the most rows that it can have.
+        round_at: u64,
+        rows: u32,
+        combining: u32,
+        rounds: RoundLayout,
+    }
+
+    /// Host memory in which a GPU asks libfabric's thread for a swap. A `u32` for each message follows:
+    /// the rows that it holds.
+    struct Mailbox {
+        posted: u64,
+        done: u64,
+        swap: Swap,
+    }
+
+    /// One track's memory for what crosses between nodes. "By node" leaves out this one. Messages are
+    /// numbered by node, and then by relayed rank.
     struct RelayParts {
         state: Ptr<RelayState>,
         /// The ranks that this one relays for.
         relayed: Ptr<u32>,
-        /// By node, and then by relayed rank. A pool has them for each round in turn.
+        /// By chunk of home, and one more, and then by message: what it holds of the chunks before.
         sizes: Ptr<MessageSize>,
-        routing: Ptr<u8>,
-        /// By node: its relay's failure word, which vouches for each round that comes back.
-        failures: Ptr<u64>,
-        /// [`Window::stride`] for each message that goes out: the token, or the slot, of each row. A
-        /// pool has a slot of each row of every message, and starts each round at a fixed place.
+        /// [`Window::stride`] for each message: a slot of each of its rows.
         lists: Ptr<u32>,
-        /// By own token and slot: its place in the message of its node.
-        places: Ptr<MessageSize>,
-        /// Row messages by node in a dispatch, and returns by relayed rank in a combine.
+        /// By own token and slot: its row among those that its node returns.
+        places: Ptr<u32>,
+        /// By message.
+        routing: Ptr<u8>,
+        /// Row messages: in a dispatch they go out by node and come in by relayed rank, and in a combine
+        /// the other way.
         outgoing: Ptr<u8>,
-        /// Returns by node. In a pool, also the row messages by relayed rank.
         incoming: Ptr<u8>,
+        mailbox: Ptr<Mailbox>,
         routing_bytes: u64,
-        /// A row message is laid out as an outbox is.
-        rows_bytes: u64,
-        /// A return has rows and, from `gradients` on, an `f32` by token and slot.
-        return_bytes: u64,
-        gradients: u64,
+        message_bytes: u64,
         relayed_count: u32,
         node: u32,
-        /// The rows of one message in one round of this call.
-        round_rows: u32,
+        rounds: RoundLayout,
+        /// The one that this step is about, and in a pool which step of it.
+        round: u32,
+        step: RoundStep,
     }
 
     /// The arguments of a relay's steps. Those on the side stream use none of the caller's memory,
@@ -803,6 +850,7 @@ shared! {
         exact: u32,
         /// Every row comes to the relay, which sums them with the weights of its routing message.
         weighs: u32,
+        has_gradients: u32,
         /// For the sort alone, as in [`CombineArgs`].
         id_words: u32,
         weights: Ptr<f32>,
@@ -812,7 +860,13 @@ shared! {
         has_routing: u32,
         has_round: u32,
         is_last: u32,
-        round: u32,
+        swap: Swap,
+    }
+
+    /// The arguments of a dispatch's own steps in a pool.
+    struct RoundArgs {
+        dispatch: DispatchArgs,
+        relay: RelayParts,
     }
 
     /// The arguments of reduce. Only the general kernel takes more than the first.
@@ -843,22 +897,10 @@ impl Window {
         self.has_rings() && self.nodes > 1
     }
 
-    /// The tokens of each rank that one of those rounds has. The rings hold two rounds if they can.
-    pub fn round_tokens(&self) -> u32 {
-        (self.ring_chunks() / 2).max(1) * CHUNK
-    }
-
-    /// The tokens of each message that a relay has room for.
-    pub fn pool_tokens(&self) -> u32 {
-        match self.has_rings() {
-            true => self.ring_tokens.min(2 * self.round_tokens()),
-            false => self.max_tokens,
-        }
-    }
-
-    /// The rounds for which it has room at a time.
-    pub fn pool_rounds(&self) -> u32 {
-        self.pool_tokens() / self.round_tokens()
+    /// The chunks of one of those rounds, and the rounds that a pool has room for. The rings hold two
+    /// if they can.
+    pub fn pool(&self) -> [u32; 2] {
+        [(self.ring_chunks() / 2).max(1), self.ring_chunks().min(2)]
     }
 
     pub fn ring_chunks(&self) -> u32 {
@@ -982,6 +1024,19 @@ impl CombineArgs {
     /// Whether relays pass each row on, and sum none.
     pub fn every_row_crosses(&self) -> bool {
         self.exact != 0 && self.relays_weigh == 0
+    }
+}
+
+impl RoundLayout {
+    /// Those of a round, among so many in all.
+    pub fn chunks_of(self, round: u32, all: u32) -> std::ops::Range<usize> {
+        let [first, end] = [round, round + 1].map(|round| all.min(round * self.chunks) as usize);
+        first..end
+    }
+
+    /// Where a round starts in its message.
+    pub fn start_of(self, round: u32) -> u64 {
+        u64::from(round % self.held) * self.bytes
     }
 }
 

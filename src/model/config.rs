@@ -141,7 +141,7 @@ impl Config {
     /// The most that each rank's window may take, for all its tracks. If the maxima need more, rows
     /// stream through it, and give the same bits.
     ///
-    /// Such a window needs no masking and, on GPUs, one node. It refuses a dispatch or a combine in
+    /// Such a window needs no masking. It refuses a dispatch or a combine in
     /// halves.
     pub fn max_window_bytes(mut self, max_window_bytes: usize) -> Self {
         self.max_window_bytes = Some(max_window_bytes);

@@ -30,10 +30,6 @@ pub const COPIES: Field = Field(25, 1, "");
 /// Then 0 to balance, 1 to fetch and 2 to sum.
 pub const COPY_CALL: Field = Field(15, 2, "");
 
-/// Only the watchdogs compare this part of [`Window::shape`]. Where shapes differ, so do the messages
-/// that would carry the headers.
-pub const WINDOW_SHAPE: Field = Field(26, 6, "");
-
 impl Field {
     pub fn of(self, value: impl Into<u32>) -> u32 {
         let (Self(start, bits, _), value) = (self, value.into());
@@ -43,10 +39,6 @@ impl Field {
 
     pub fn read(self, form: u32) -> u32 {
         form >> self.0 & ((1 << self.1) - 1)
-    }
-
-    pub fn clear(self, form: u32) -> u32 {
-        form ^ self.of(self.read(form))
     }
 
     pub fn is_in(self, form: u32) -> bool {

@@ -17,6 +17,7 @@ pub struct LiveStatus {
     pub refusals: AtomicU64,
     pub form: AtomicU64,
     pub shape: AtomicU64,
+    pub window_shape: AtomicU64,
     pub withdrawal: AtomicU64,
     pub streamed: AtomicU64,
 }

@@ -1,86 +1,88 @@
 //! The bytes that a call would give the network, from the same arithmetic as its messages.
 
-use super::messages::{MessageLayout, Shape, sent_bytes};
+use super::messages::{MessageLayout, sent_bytes};
+use super::rounds::Shape;
+use crate::model::abi::*;
 use crate::model::{Config, Network, Topology};
-use crate::path::{self, Messages, Rounds};
+use crate::path::{self, Messages};
 use crate::window::Offsets;
 
 /// See [`Config::network_bytes`].
-pub fn bytes_sent(
+pub fn bytes_sent<'a>(
     config: &Config,
     topology: &Topology,
     offsets: &Offsets,
     network: Option<Network>,
-    crossing: impl Fn(usize, usize) -> [usize; 2],
+    crossing: impl Fn(usize, usize) -> ([usize; 2], &'a [bool]),
 ) -> [u64; 2] {
     let window = offsets.tracks[0];
     let (rank, streams) = (window.rank as usize, window.has_rings());
-    let layout = MessageLayout::new(topology, rank, offsets.extent(config), 0);
-    let dispatch = Shape {
-        window,
-        fresh: true,
-        rounds: path::rounds(config.mode, streams).0,
-        top_k: config.top_k,
-        row_bytes: config.dispatch_bytes,
-        ..Shape::default()
-    };
-    let combine = Shape {
-        combining: true,
-        fresh: false,
-        exact: config.exact,
-        late_weights: config.late_weights && !config.exact,
-        row_bytes: config.combine_bytes,
-        ..dispatch
-    };
-    // A pool's rounds add up to one round of a whole window.
-    let unpooled = |shape| match streams {
-        true => Shape {
-            rounds: Rounds::One,
-            ..shape
-        },
-        false => shape,
-    };
-    let full = layout.full_sizes(unpooled(dispatch), 0);
-    let mut real = full.clone();
-    for (message, (size, &peer)) in real.iter_mut().zip(layout.partners()).enumerate() {
-        let [tokens, rows] = match message < topology.nodes() - 1 {
-            true => crossing(rank, topology.node_of(peer)),
-            false => crossing(peer, topology.node_of(rank)),
+    let layout = MessageLayout::new(topology, rank, offsets.extent(config), [0; 2]);
+    let (messages, _) = path::messages(
+        config.mode,
+        streams,
+        window.nodes,
+        network,
+        config.fixed_messages,
+    );
+    [CALL_DISPATCH, CALL_COMBINE].map(|kind| {
+        let (mut args, combining) = (RelayArgs::default(), kind == CALL_COMBINE);
+        (
+            args.call.window,
+            args.call.header.form,
+            args.call.plan.top_k,
+        ) = (window, kind, config.top_k as u32);
+        let row_bytes = if combining {
+            config.combine_bytes
+        } else {
+            config.dispatch_bytes
         };
-        size.tokens = tokens.min(size.tokens as usize) as u32;
-        size.rows = rows.min(size.rows as usize) as u32;
-    }
-    let nodes = topology.nodes() as u32;
-    let (sizes, held) =
-        match path::messages(config.mode, streams, nodes, network, config.fixed_messages).0 {
-            Messages::Exact => (&real, None),
-            Messages::Trimmed => (&full, Some(&real[..])),
-            Messages::Fixed | Messages::None => (&full, None),
+        args.call.row_bytes = row_bytes.next_multiple_of(16) as u32;
+        args.exact = (combining && config.exact).into();
+        args.weighs = (combining && config.late_weights && !config.exact).into();
+        let shape = Shape::new(&args, path::rounds(config.mode, streams).0);
+
+        let in_swap = |has_routing, round| {
+            sent_bytes(&layout.transfers(&shape.swap(has_routing, round), messages, &[]))
         };
-    [dispatch, combine].map(|shape| {
-        let rows = unpooled(shape);
-        let rounds =
-            (0..rows.count_rounds(sizes)).map(|round| layout.round(rows, sizes, held, round));
-        let mut transfers = Vec::from_iter(rounds.flatten());
-        if streams && shape.combining {
-            let words = layout.failure_words();
-            transfers.retain(|transfer| !words.contains(transfer));
-            transfers.extend(words);
-        }
-        sent_bytes(&layout.routing(shape, held)) + sent_bytes(&transfers)
+        let real_rows = |&peer: &usize| {
+            let (home, relay) = if combining {
+                (peer, rank)
+            } else {
+                (rank, peer)
+            };
+            let (sizes, chunks) = crossing(home, topology.node_of(relay));
+            let rounds = chunks
+                .chunks(shape.rounds.chunks as usize)
+                .filter(|round| round.contains(&true));
+            rounds.count() as u64 * shape.rounds.rows_at
+                + sizes[args.exact as usize] as u64 * shape.rounds.row_stride
+        };
+        let (relays, relayed) = layout.partners().split_at(topology.nodes() - 1);
+        in_swap(true, None)
+            + match messages {
+                Messages::Fixed => (0..shape.count(u32::MAX))
+                    .map(|round| in_swap(false, Some(round)))
+                    .sum::<u64>(),
+                _ => (if combining { relayed } else { relays })
+                    .iter()
+                    .map(real_rows)
+                    .sum(),
+            }
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::abi::MessageHead;
 
     #[test]
     fn a_routing_message_of_four_gibibytes_is_counted_whole() {
         let config = Config::new(8, 2, 1).max_tokens(1 << 29);
         let topology = Topology::new(&[0, 1]).unwrap();
-        let [dispatch, _] = config.network_bytes(&topology, 0, |_, _| [0, 0]).unwrap();
+        let [dispatch, _] = config
+            .network_bytes(&topology, 0, |_, _| ([0, 0], &[]))
+            .unwrap();
         assert_eq!(dispatch, (4 << 30) + size_of::<MessageHead>() as u64);
     }
 }

@@ -1,32 +1,34 @@
 //! Between nodes. A token crosses once to each node that needs it, to the rank with the same local
 //! number. That relay acts as the token's home there, on behalf of the relayed rank.
 //!
-//! [`messages`] is the arithmetic of the messages, a [`transport`] carries them on a [`side_stream`],
+//! [`messages`] and [`rounds`] are the arithmetic of the messages, a [`transport`] carries them on a [`side_stream`],
 //! [`steps`] puts a call's steps in order, or [`pool`] if its rows stream, and the [`watchdog`] ends waits.
 
+mod buffers;
 mod estimate;
 mod messages;
 mod pool;
+mod rounds;
 mod side_stream;
 mod steps;
 mod transport;
 mod watchdog;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::Backend;
 use crate::device::Device;
 use crate::group::Stage;
-use crate::model::abi::{FAILED_NETWORK, Window};
+use crate::model::abi::FAILED_NETWORK;
 use crate::model::{Config, Error, Failure, Network, Result};
 use crate::system::lock;
 use crate::window::Extent;
+use buffers::{Buffers, Needs};
 pub use estimate::bytes_sent;
 pub use messages::buffer_bytes;
 use side_stream::SideStream;
-pub use steps::TrackRelay;
+pub use steps::{Known, TrackRelay};
 pub use transport::choose;
 pub use transport::fabric::Library as FabricLibrary;
 use transport::{fabric, nccl, threads};
@@ -46,15 +48,13 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Every rank must call this. The window, of which each track has a view, must outlive the
-    /// result. It lies at `addresses`, which are the host's if it is `on_host`.
+    /// Every rank must call this. The window must outlive the result.
     pub fn connect(
         stage: &Stage,
         device: &Device,
         config: &Config,
         backend: &Arc<Backend>,
-        (views, extent): (&[Window], Extent),
-        (addresses, on_host): (Range<u64>, bool),
+        extent: Extent,
         network: Option<Network>,
     ) -> Result<Self> {
         let health = Arc::new(Health::new(
@@ -64,39 +64,26 @@ impl Relay {
             config.dead_ranks,
         ));
         let (mut tracks, mut transports) = (Vec::new(), Vec::new());
-        for &window in views {
-            let (_memory, layout) =
-                stage.finish(messages::allocate(stage.group, device, extent, &window))?;
-            let (_memory, layout) = (Arc::new(_memory), Arc::new(layout));
+        for _ in 0..config.tracks {
+            let allocate = |needs| {
+                stage.finish(Buffers::new(stage.group, device, extent, needs).map(Arc::new))
+            };
             let side = stage.finish(SideStream::beside(device))?;
-            let transport = match network {
-                None => threads::connect(stage)?,
-                Some(Network::Fabric) => {
-                    let (layout, buffers) = (layout.clone(), _memory.clone());
-                    let (window, health) = (addresses.clone(), health.clone());
-                    fabric::connect(
-                        stage,
-                        fabric::Parts {
-                            layout,
-                            window,
-                            buffers,
-                            health,
-                        },
-                    )?
-                }
+            let (buffers, transport) = match network {
+                None => (allocate(Needs::default())?, threads::connect(stage)?),
+                Some(Network::Fabric) => fabric::connect(stage, device, &health, allocate)?,
                 Some(Network::Nccl) => {
-                    let host_window = on_host.then(|| addresses.clone());
-                    nccl::connect(stage, &side, &layout, config.tracks, host_window)?
+                    let buffers = allocate(Needs::default())?;
+                    let transport = nccl::connect(stage, &side, &buffers.layout, config.tracks)?;
+                    (buffers, transport)
                 }
             };
             transports.push(transport.clone());
             tracks.push(TrackRelay {
                 side,
                 transport,
-                layout,
-                _memory,
+                buffers,
                 health: health.clone(),
-                bytes_sent: Arc::default(),
             });
         }
         let watchdog = Watchdog::start(stage, health, transports)?;

@@ -5,13 +5,16 @@
 
 use std::mem::offset_of;
 
-use super::steps::TrackRelay;
-use crate::backend::{RelayStep, RoundStep, SendHalf, Work};
+use super::steps::{Known, TrackRelay, in_round};
+use crate::backend::{RelayStep, SendHalf, Work};
 use crate::device::Device;
 use crate::memory;
 use crate::model::Result;
-use crate::model::abi::{PlanHead, RelayArgs};
-use crate::path::{Messages, Path};
+use crate::model::abi::{PlanHead, RelayArgs, RelayParts, RoundStep};
+use crate::path::{Path, SideStreamUse};
+
+/// So many rounds count as one call towards how far the host may get ahead.
+const ROUNDS_IN_A_CALL: u32 = 4;
 
 impl TrackRelay {
     /// Stands for the one step that sends and receives all rows on a single node. A failure is left
@@ -19,81 +22,97 @@ impl TrackRelay {
     ///
     /// # Safety
     /// As for [`Backend::run`](crate::backend::Backend::run).
-    pub unsafe fn stream(&self, device: &Device, path: &Path, rows: SendHalf) -> Result<()> {
-        let (shape, args) = (rows.shape(path), self.args(path, rows));
+    pub unsafe fn stream(
+        &self,
+        device: &Device,
+        path: &Path,
+        rows: SendHalf,
+        known: &Known,
+    ) -> Result<()> {
+        let (args, shape) = self.args(path, rows);
         // SAFETY: the caller's promise.
         let run = |work: Work| unsafe { self.health.backend.run(device, path, work) };
-        let step = |step, round| run(Work::Round(step, rows, &RelayArgs { round, ..args }));
-        self.await_side()?;
+        let step = |step, round| {
+            run(Work::Round(
+                rows,
+                &RelayParts {
+                    round,
+                    step,
+                    ..args.relay
+                },
+            ))
+        };
+        self.catch_up(device)?;
         step(RoundStep::Begin, 0)?;
 
-        // SAFETY: the caller's promise.
-        let rounds = unsafe { count_rounds(device, path, &args) }?;
-        let lag = args.call.window.pool_rounds() - 1;
-        for round in (0..rounds + lag).take_while(|_| !self.health.has_failed()) {
+        // The ranks of a node agree on the rounds. With exact messages another node may have more, in
+        // which nothing crosses between the two.
+        let sizes = self.exact_sizes(path, &args, known)?;
+        let rounds = shape.count(match sizes {
+            // SAFETY: the caller's promise.
+            Some(_) => unsafe { self.longest(device, &args, known) }?,
+            None => u32::MAX,
+        });
+        // Where the streams may run one step at a time, all ranks must keep one order.
+        let lag =
+            (shape.rounds.held - 1) * u32::from(path.side_stream.0 == SideStreamUse::Concurrent);
+        let goes_on = |_: &u32| device.is_capturing() || !self.health.has_failed();
+        for round in (0..rounds + lag).take_while(goes_on) {
             if round < rounds {
+                let args = in_round(args, &shape, false, round);
                 step(RoundStep::Send, round)?;
                 if !shape.combining {
-                    run(Work::Relay(RelayStep::Pack, &RelayArgs { round, ..args }))?;
+                    run(Work::Relay(RelayStep::Pack, &args))?;
                 }
-                self.await_side()?;
-                self.cross(path, rows, round)?;
+                self.side.mark(device, 0)?;
+                self.catch_up(device)?;
+                if (round + 1).is_multiple_of(ROUNDS_IN_A_CALL) {
+                    self.admit(device)?;
+                }
+                self.side.follow(0)?;
+                self.cross(path, args, sizes.map(|sizes| sizes.rows(&shape, round)))?;
             }
             if lag == 0 || round == rounds {
-                self.await_side()?;
+                self.catch_up(device)?;
             }
             if let Some(landed) = round.checked_sub(lag) {
                 step(RoundStep::Receive, landed)?;
             }
         }
 
-        if shape.combining {
-            self.transfer(|layout, _| Ok(layout.failure_words()))?;
-        }
-        let last = RelayArgs {
+        let mut last = RelayArgs {
             has_round: shape.combining.into(),
             is_last: 1,
             ..args
         };
+        last.relay.round = shape.count(u32::MAX);
+        self.side.mark(device, 0)?;
+        self.side.follow(0)?;
         self.on_side(*path, RelayStep::Land, last)?;
-        self.await_side()?;
+        self.catch_up(device)?;
         step(RoundStep::End, 0)
     }
 
-    /// Queues a round on the side stream, which is idle.
-    fn cross(&self, path: &Path, rows: SendHalf, round: u32) -> Result<()> {
-        let (shape, index) = (rows.shape(path), round as usize);
-        let args = RelayArgs {
-            has_round: 1,
-            round,
-            ..self.args(path, rows)
-        };
-        let sizes = match path.messages.0 {
-            Messages::Exact => {
-                // SAFETY: the sort and the routing's land have ended.
-                unsafe { self.layout.read_sizes(&self.side.device(), shape, index) }?
-            }
-            _ => self.layout.full_sizes(shape, index),
-        };
-        if shape.combining {
-            self.on_side(*path, RelayStep::Collect, args)?;
+    /// The most tokens that any rank has. For a new plan it waits for the device.
+    unsafe fn longest(&self, device: &Device, args: &RelayArgs, known: &Known) -> Result<u32> {
+        if let Some(&longest) = known.longest.get() {
+            return Ok(longest);
         }
-        self.swap(path, shape, &args, sizes)?;
-        self.on_side(*path, RelayStep::Land, args)
-    }
-}
-
-/// The ranks of a node agree on this. With exact messages another node may have more, in which nothing
-/// crosses between the two.
-unsafe fn count_rounds(device: &Device, path: &Path, args: &RelayArgs) -> Result<u32> {
-    let window = &args.call.window;
-    let mut tokens = window.max_tokens;
-    if path.messages.0 == Messages::Exact {
-        let longest = args.call.plan.head.0 + offset_of!(PlanHead, longest) as u64;
+        self.side.mark(device, 0)?;
+        self.side.follow(0)?;
+        self.await_side()?;
+        let (mut longest, at) = (
+            0,
+            args.call.plan.head.0 + offset_of!(PlanHead, longest) as u64,
+        );
         // SAFETY: the caller holds the plan.
-        unsafe { memory::download(device, longest, bytemuck::bytes_of_mut(&mut tokens)) }?;
+        unsafe {
+            memory::download(
+                &self.side.device(),
+                at,
+                bytemuck::bytes_of_mut(&mut longest),
+            )
+        }?;
+        Ok(*known.longest.get_or_init(|| longest))
     }
-    Ok(tokens
-        .min(window.max_tokens)
-        .div_ceil(window.round_tokens()))
 }

@@ -4,18 +4,18 @@
 //! rows in rounds, each of which it flags as it lands. So the network works while the node gathers
 //! or gives back.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-use super::messages::{MessageLayout, Shape, sent_bytes};
+use super::Buffers;
+use super::messages::sent_bytes;
+use super::rounds::{Shape, Sizes};
 use super::side_stream::SideStream;
-use super::transport::{Transfer, Transport};
+use super::transport::Transport;
 use super::watchdog::Health;
 use crate::backend::{RelayStep, SendHalf, Work};
 use crate::device::Device;
-use crate::memory::Allocation;
 use crate::model::abi::*;
-use crate::model::header::WINDOW_SHAPE;
 use crate::model::{Error, Failure, Result, TransportInfo};
 use crate::path::{Messages, Path, Rounds, SideStreamUse};
 use crate::system::Interrupt;
@@ -29,46 +29,23 @@ impl<'a> SendHalf<'a> {
         };
         (count.filter(|_| path.counts()).into_iter()).chain(path.sends_first().then_some(send))
     }
+}
 
-    fn call(self) -> &'a Call {
-        match self {
-            Self::Dispatch(args) => &args.call,
-            Self::Combine(args) => &args.call,
-        }
-    }
-
-    pub(super) fn shape(self, path: &Path) -> Shape {
-        let call = self.call();
-        let mut shape = Shape {
-            window: call.window,
-            combining: call.kind() == CALL_COMBINE,
-            fresh: call.is_fresh(),
-            rounds: path.rounds.0,
-            top_k: call.plan.top_k as usize,
-            row_bytes: call.row_bytes as usize,
-            ..Shape::default()
-        };
-        match self {
-            Self::Dispatch(args) => shape.scale_bytes = 4 * args.scale_words as usize,
-            Self::Combine(args) => {
-                (shape.exact, shape.late_weights) =
-                    (args.every_row_crosses(), args.relays_weigh != 0);
-                shape.gradients = !args.gradients.is_null();
-            }
-        }
-        shape
-    }
+/// What the host has read of one plan, so that later calls need not wait to read it again.
+#[derive(Default)]
+pub struct Known {
+    pub(super) sizes: OnceLock<Sizes>,
+    /// [`PlanHead::longest`].
+    pub(super) longest: OnceLock<u32>,
 }
 
 /// One track's part of a [`Relay`](super::Relay).
 pub struct TrackRelay {
-    /// Its jobs use the memory, so it is dropped first.
+    /// Its jobs use the buffers, so it is dropped first.
     pub(super) side: SideStream,
     pub(super) transport: Arc<dyn Transport>,
-    pub(super) layout: Arc<MessageLayout>,
-    pub(super) _memory: Arc<Allocation>,
+    pub(super) buffers: Arc<Buffers>,
     pub(super) health: Arc<Health>,
-    pub(super) bytes_sent: Arc<AtomicU64>,
 }
 
 impl TrackRelay {
@@ -77,18 +54,11 @@ impl TrackRelay {
     }
 
     pub fn bytes_sent(&self) -> u64 {
-        self.bytes_sent.load(Ordering::Relaxed)
+        self.buffers.bytes_sent.load(Ordering::Relaxed)
     }
 
-    pub fn parts(&self, path: &Path, send: SendHalf) -> RelayParts {
-        RelayParts {
-            round_rows: send.shape(path).round_rows() as u32,
-            ..self.layout.parts
-        }
-    }
-
-    /// Queues a send half on `device`, and all of the call's transfers on the side stream. `known`
-    /// is the plan's memory of its sizes.
+    /// Queues a send half on `device` and, unless they stream, all of the call's transfers on the side
+    /// stream.
     ///
     /// # Safety
     /// As for [`Backend::run`](crate::backend::Backend::run).
@@ -97,53 +67,46 @@ impl TrackRelay {
         device: &Device,
         path: &Path,
         send: SendHalf,
-        known: &OnceLock<Vec<MessageSize>>,
+        known: &Known,
     ) -> Result<()> {
-        let (shape, args) = (send.shape(path), self.args(path, send));
-        let mut interrupt = Interrupt::new();
-        if !device.is_capturing() && !self.side.admit_unless(|| interrupt.is_asked())? {
-            return Err(self.leave());
-        }
+        let (args, shape) = self.args(path, send);
+        self.admit(device)?;
         // SAFETY: the caller's promise.
-        let last_mark = unsafe { self.start(device, path, send, &args) }?;
-        // Rows that stream are left to `stream`.
-        let has_rows = args.call.kind() != CALL_PLAN && shape.rounds != Rounds::Pooled;
+        let last_mark = unsafe { self.start(device, path, send) }?;
+        let has_rows = args.call.kind() != CALL_PLAN && path.rounds.0 != Rounds::Pooled;
         // Late weights cross while the node gives back, since its relays need them to sum.
-        let in_one_round = shape.rounds == Rounds::One && has_rows && !shape.late_weights;
-        if !in_one_round {
+        let has_routing = path.rounds.0 == Rounds::One && has_rows && args.weighs == 0;
+        if !has_routing {
             self.side.follow(0)?;
-            let mut args = args;
-            (args.has_routing, args.is_last) = (1, (!has_rows).into());
-            self.swap(path, shape, &args, Vec::new())?;
-            self.on_side(*path, RelayStep::Land, args)?;
+            let (is_last, swap) = ((!has_rows).into(), shape.swap(true, None));
+            self.cross(
+                path,
+                RelayArgs {
+                    has_routing: 1,
+                    is_last,
+                    swap,
+                    ..args
+                },
+                None,
+            )?;
         }
         if !has_rows {
             return Ok(());
         }
 
-        let full = self.layout.full_sizes(shape, 0);
-        let sizes = match (path.messages.0, known.get()) {
-            (Messages::Exact, Some(known)) => known,
-            (Messages::Exact, None) => self
-                .await_sizes(shape)
-                .map(|read| known.get_or_init(|| read))?,
-            _ => &full,
+        let sizes = self.exact_sizes(path, &args, known)?;
+        let is_used = |&round: &u32| {
+            sizes.is_none_or(|it| it.rows(&shape, round).iter().any(|&rows| rows > 0))
         };
-        let rounds = shape.count_rounds(sizes);
-        for round in 0..rounds {
+        let last = (0..shape.count(u32::MAX)).rfind(is_used).unwrap_or(0);
+        for round in 0..=last {
             let args = RelayArgs {
-                has_routing: in_one_round.into(),
-                has_round: 1,
-                is_last: (round + 1 == rounds).into(),
-                round: round as u32,
-                ..args
+                has_routing: has_routing.into(),
+                is_last: (round == last).into(),
+                ..in_round(args, &shape, has_routing, round)
             };
-            self.side.follow(last_mark.min(round + 1))?;
-            if shape.combining {
-                self.on_side(*path, RelayStep::Collect, args)?;
-            }
-            self.swap(path, shape, &args, sizes.clone())?;
-            self.on_side(*path, RelayStep::Land, args)?;
+            self.side.follow(last_mark.min(round as usize + 1))?;
+            self.cross(path, args, sizes.map(|sizes| sizes.rows(&shape, round)))?;
         }
         Ok(())
     }
@@ -156,10 +119,7 @@ impl TrackRelay {
         step: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         match path.side_stream.0 {
-            SideStreamUse::InTurn if *device == Device::Cpu => {
-                self.await_side().and_then(|()| step())
-            }
-            SideStreamUse::InTurn => self.join(device).and_then(|()| step()),
+            SideStreamUse::InTurn => self.catch_up(device).and_then(|()| step()),
             SideStreamUse::Concurrent => step().and_then(|()| self.join(device)),
         }
     }
@@ -168,10 +128,18 @@ impl TrackRelay {
         self.side.join(device)
     }
 
-    pub(super) fn args(&self, path: &Path, send: SendHalf) -> RelayArgs {
+    /// The same, which on the CPU the caller can interrupt.
+    pub(super) fn catch_up(&self, device: &Device) -> Result<()> {
+        match device {
+            Device::Cpu => self.await_side(),
+            Device::Cuda(_) => self.join(device),
+        }
+    }
+
+    pub fn args(&self, path: &Path, send: SendHalf) -> (RelayArgs, Shape) {
         let mut args = RelayArgs {
             call: *send.call(),
-            relay: self.parts(path, send),
+            relay: self.buffers.layout.parts,
             ..RelayArgs::default()
         };
         match send {
@@ -182,26 +150,31 @@ impl TrackRelay {
                     (combine.every_row_crosses().into(), combine.relays_weigh);
                 (args.weights, args.id_signs, args.id_words) =
                     (combine.weights, combine.id_signs, combine.id_words);
+                args.has_gradients = (!combine.gradients.is_null()).into();
             }
         }
-        args
+        let shape = Shape::new(&args, path.rounds.0);
+        args.relay.rounds = shape.rounds;
+        (args, shape)
+    }
+
+    /// Keeps the host from getting far ahead of the network.
+    pub(super) fn admit(&self, device: &Device) -> Result<()> {
+        let mut interrupt = Interrupt::new();
+        match device.is_capturing() || self.side.admit_unless(|| interrupt.is_asked())? {
+            true => Ok(()),
+            false => Err(self.leave()),
+        }
     }
 
     /// Queues the steps of the caller's stream, and returns its last mark. The routing messages may
     /// go at mark 0, and a round at the mark after its number.
-    unsafe fn start(
-        &self,
-        device: &Device,
-        path: &Path,
-        send: SendHalf,
-        args: &RelayArgs,
-    ) -> Result<usize> {
+    unsafe fn start(&self, device: &Device, path: &Path, send: SendHalf) -> Result<usize> {
+        let (args, shape) = &self.args(path, send);
         // SAFETY: the caller's promise.
         let run = |work: Work| unsafe { self.health.backend.run(device, path, work) };
-        let mut opening = *args;
-        opening.call.header.form |= WINDOW_SHAPE.of(args.call.window.shape % 63);
-        run(Work::Relay(RelayStep::Open, &opening))?;
-        if let SendHalf::Combine(_) = send {
+        run(Work::Relay(RelayStep::Open, args))?;
+        if shape.combining {
             run(Work::Relay(RelayStep::Sort, args))?;
             self.side.mark(device, 0)?;
             send.steps(path).try_for_each(run)?;
@@ -214,65 +187,78 @@ impl TrackRelay {
         send.steps(path).try_for_each(run)?;
         run(Work::Relay(RelayStep::Sort, args))?;
         self.side.mark(device, 0)?;
-        let rows = args.call.header.tokens * u32::from(path.sends_first());
-        let rounds = rows.div_ceil(args.relay.round_rows);
+        let rounds = shape.count(args.call.header.tokens * u32::from(path.sends_first()));
         for round in 0..rounds {
-            run(Work::Relay(RelayStep::Pack, &RelayArgs { round, ..*args }))?;
+            run(Work::Relay(
+                RelayStep::Pack,
+                &in_round(*args, shape, false, round),
+            ))?;
             self.side.mark(device, round as usize + 1)?;
         }
         Ok(rounds as usize)
     }
 
+    /// Queues a swap on the side stream, with the steps around it. Exact messages have so many `rows`.
+    pub(super) fn cross(&self, path: &Path, args: RelayArgs, rows: Option<Vec<u32>>) -> Result<()> {
+        let combines = args.call.kind() == CALL_COMBINE;
+        if combines && args.has_round != 0 {
+            self.on_side(*path, RelayStep::Collect, args)?;
+        }
+        match path.posts {
+            true => self.on_side(*path, RelayStep::Post, args)?,
+            false => self.transfer(*path, args, rows)?,
+        }
+        if combines || args.has_routing & args.has_round == 0 {
+            return self.on_side(*path, RelayStep::Land, args);
+        }
+        // The routing says where the rows go.
+        self.on_side(
+            *path,
+            RelayStep::Land,
+            RelayArgs {
+                has_round: 0,
+                is_last: 0,
+                ..args
+            },
+        )?;
+        self.on_side(
+            *path,
+            RelayStep::Land,
+            RelayArgs {
+                has_routing: 0,
+                ..args
+            },
+        )
+    }
+
     pub(super) fn on_side(&self, path: Path, step: RelayStep, args: RelayArgs) -> Result<()> {
         let health = self.health.clone();
-        // SAFETY: these steps use only the window and this track's memory, which outlive the side
+        // SAFETY: these steps use only the window and this track's buffers, which outlive the side
         // stream.
         (self.side)
             .run(move |side| unsafe { health.backend.run(side, &path, Work::Relay(step, &args)) })
     }
 
-    /// Swaps what the next land is about. A round's messages have room for `sizes`.
-    pub(super) fn swap(
-        &self,
-        path: &Path,
-        shape: Shape,
-        land: &RelayArgs,
-        sizes: Vec<MessageSize>,
-    ) -> Result<()> {
-        let (trims, land) = (path.messages.0 == Messages::Trimmed, *land);
-        self.transfer(move |layout, side| {
-            let round = land.round as usize;
-            // SAFETY: the side stream has followed the sort, and lands only between its swaps.
-            let held = trims
-                .then(|| unsafe { layout.read_sizes(side, shape, round) })
-                .transpose()?;
-            let mut transfers = Vec::new();
-            if land.has_routing != 0 {
-                transfers.extend(layout.routing(shape, held.as_deref()));
-            }
-            if land.has_round != 0 {
-                transfers.extend(layout.round(shape, &sizes, held.as_deref(), round));
-            }
-            Ok(transfers)
-        })
-    }
-
-    /// Has the side stream carry out the transfers that `list` gives when their turn comes.
-    pub(super) fn transfer(
-        &self,
-        list: impl FnOnce(&MessageLayout, &Device) -> Result<Vec<Transfer>> + Send + 'static,
-    ) -> Result<()> {
-        let (transport, health) = (self.transport.clone(), self.health.clone());
-        let (layout, bytes_sent) = (self.layout.clone(), self.bytes_sent.clone());
+    fn transfer(&self, path: Path, args: RelayArgs, rows: Option<Vec<u32>>) -> Result<()> {
+        let (transport, health, buffers) = (
+            self.transport.clone(),
+            self.health.clone(),
+            self.buffers.clone(),
+        );
         self.side.run(move |side| {
-            let transfers = list(&layout, side)?;
-            bytes_sent.fetch_add(sent_bytes(&transfers), Ordering::Relaxed);
             // After a failure the steps do nothing, so what would be sent is stale. A GPU's are only queued here.
             if *side == Device::Cpu && health.has_failed() {
                 return Ok(());
             }
-            // SAFETY: the transfers name only the window and this track's memory, which outlive the
-            // side stream.
+            let rows = match path.messages.0 {
+                // SAFETY: the side stream has followed the sort, and lands only between its swaps.
+                Messages::Trimmed if args.has_round != 0 => unsafe { Sizes::read(side, &args) }?
+                    .rows(&Shape::new(&args, path.rounds.0), args.relay.round),
+                _ => rows.unwrap_or_default(),
+            };
+            let transfers = buffers.layout.transfers(&args.swap, path.messages.0, &rows);
+            (buffers.bytes_sent).fetch_add(sent_bytes(&transfers), Ordering::Relaxed);
+            // SAFETY: the transfers name only this track's buffers, which outlive the side stream.
             unsafe { transport.swap(side, &transfers, &|| health.has_failed()) }
                 .inspect_err(|error| health.await_verdict(error.clone()))
         })
@@ -294,10 +280,35 @@ impl TrackRelay {
         }
     }
 
-    /// Waits for the routing messages, and reads what each message holds.
-    fn await_sizes(&self, shape: Shape) -> Result<Vec<MessageSize>> {
-        self.await_side()?;
-        // SAFETY: the side stream is idle, and has followed the sort.
-        unsafe { self.layout.read_sizes(&self.side.device(), shape, 0) }
+    /// What the messages hold, if the host must know. For a new plan it waits for the routing messages.
+    pub(super) fn exact_sizes<'a>(
+        &self,
+        path: &Path,
+        args: &RelayArgs,
+        known: &'a Known,
+    ) -> Result<Option<&'a Sizes>> {
+        if path.messages.0 != Messages::Exact {
+            return Ok(None);
+        }
+        if known.sizes.get().is_none() {
+            self.await_side()?;
+            // SAFETY: the side stream is idle, and has followed the sort.
+            let _ = known
+                .sizes
+                .set(unsafe { Sizes::read(&self.side.device(), args) }?);
+        }
+        Ok(known.sizes.get())
     }
+}
+
+/// The arguments for one round of a call.
+pub(super) fn in_round(
+    mut args: RelayArgs,
+    shape: &Shape,
+    has_routing: bool,
+    round: u32,
+) -> RelayArgs {
+    (args.has_round, args.relay.round, args.swap) =
+        (1, round, shape.swap(has_routing, Some(round)));
+    args
 }

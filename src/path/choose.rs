@@ -16,6 +16,7 @@ const NODES: &str = "the ranks are on several nodes";
 const MASKING: &str = "dead ranks are masked";
 const OVERLAPPED: &str = "the steps overlap";
 const RINGS: &str = "the rows stream through the window";
+const POOL: &str = "the rows pass through the relays' pools";
 const AT_ONCE: &str = "nothing comes between the steps";
 const PACKETS: &str = "latency mode, and very few tokens";
 const SIGNALS: &str = "the rows follow the experts' signals";
@@ -56,6 +57,7 @@ impl Path {
                 machine.network,
                 call.fixed_messages,
             ),
+            posts: machine.gpu.is_some() && machine.network == Some(Network::Fabric),
             rounds: rounds(call.mode, call.ring.is_some()),
             side_stream: first! {
                 machine.dead_ranks == DeadRanks::Mask => SideStreamUse::InTurn, "the transfers settle which ranks are masked";
@@ -113,7 +115,9 @@ impl Path {
         let early_rows = tuning.dispatch_early_bytes_per_sm / call.row_bytes;
         let early_rows = early_rows.min(tuning.dispatch_early_rows_per_sm) * sms.min(COUNT_RANGES);
         let early_chunks = match (steps.0, call.kind) {
-            (Overlapped { lead }, CALL_DISPATCH) if !call.has_byte_scales && !four_bits => {
+            (Overlapped { lead }, CALL_DISPATCH)
+                if !call.has_byte_scales && !four_bits && machine.nodes == 1 =>
+            {
                 lead.min(early_rows / CHUNK)
             }
             _ => 0,
@@ -123,6 +127,7 @@ impl Path {
             call.kind == CALL_REDISPATCH => Planning::Reused, "the call follows an old plan";
             call.counts_first => Planning::Early, "the host waits for the counts";
             machine.gpu.is_none() => Planning::Counted, "there is no GPU";
+            machine.nodes > 1 && call.ring.is_some() => Planning::Counted, POOL;
             steps.0 != Separate && !call.pauses => Planning::AtOnce, AT_ONCE;
             !latency => Planning::Counted, "throughput mode";
             call.ring.is_some() => Planning::Counted, RINGS;
@@ -139,6 +144,7 @@ impl Path {
         let portion_tokens = call.tokens.div_ceil(sms.max(1)).max(1);
         let portions = ((call.tokens.div_ceil(portion_tokens) << split) + 1).min(sms);
         let send = first! {
+            machine.nodes > 1 && call.ring.is_some() => Kernel::RoundDispatch, POOL;
             direct => Kernel::LatencyDispatch, "latency mode, and few tokens";
             call.has_byte_scales => Kernel::MoveBytes, BYTE_SCALES;
             call.makes_gradients && steps.0 != Separate => Kernel::MoveGradients, GRADIENTS;
@@ -152,6 +158,7 @@ impl Path {
             plan,
             send,
             receive: first! {
+                send.0 == Kernel::RoundDispatch => send.0, POOL;
                 plan.0 == Planning::InGather => Kernel::LatencyDispatch, "it also plans";
                 call.has_byte_scales => Kernel::MoveBytes, BYTE_SCALES;
                 call.makes_gradients => Kernel::MoveGradients, GRADIENTS;
@@ -217,6 +224,7 @@ impl Path {
         };
         let fuses = steps.0 == Separate && latency && !separate && machine.gpu.is_some();
         let whole = match call.packet_below {
+            _ if machine.nodes > 1 => Kernel::ReduceGeneral,
             0 => Kernel::WholeCombine,
             _ => Kernel::LatencyWholeCombine,
         };
@@ -278,7 +286,8 @@ fn has_separate_halves(call: &CallFacts, machine: &Machine) -> Chosen<bool> {
 pub fn outbox_tokens(window: &Window, row_bytes: u32, top_k: u32, machine: &Machine) -> u32 {
     /// The arrivals that a ring has room for, so that all warps have work.
     const FEWEST_ARRIVALS: u32 = 2816;
-    let Some(bytes) = machine.outbox_bytes.filter(|_| window.has_rings()) else {
+    let Some(bytes) = (machine.outbox_bytes).filter(|_| window.has_rings() && window.nodes == 1)
+    else {
         return window.ring_tokens;
     };
     let fewest =

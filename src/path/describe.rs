@@ -82,6 +82,7 @@ impl Path {
             (on_nodes && !combines, Kernel::RelaySort),
             (on_nodes && !combines && moves, Kernel::RelayPack),
             (on_nodes && combines, Kernel::RelayCollect),
+            (self.posts, Kernel::RelayPost),
             (on_nodes, Kernel::RelayLand),
             (masks, Kernel::SettleAbsent),
             (self.places() && self.has_direct_ranks, Kernel::Unpack),

@@ -53,6 +53,8 @@ pub struct Path {
     pub(crate) own_rows: Chosen<OwnRows>,
     pub(crate) flags: Chosen<Flags>,
     pub(crate) messages: Chosen<Messages>,
+    /// A kernel starts each transfer.
+    pub(crate) posts: bool,
     pub(crate) rounds: Chosen<Rounds>,
     pub(crate) side_stream: Chosen<SideStreamUse>,
 }

@@ -82,7 +82,10 @@ fn a_dispatch_takes_the_documented_path() {
         (|it| it.1.nodes = 2, relayed, "messages: exact"),
         (|it| it.1.nodes = 2, relayed, "on up to 11 SMs"),
         (|it| (it.1.nodes, it.0.fixed_messages) = (2, true), relayed, "messages: fixed"),
-        (|it| (it.1.nodes, it.1.network) = (2, Some(crate::model::Network::Fabric)), relayed, "messages: trimmed"),
+        (|it| (it.1.nodes, it.1.network) = (2, Some(crate::model::Network::Fabric)),
+            "relay_open count move_copy relay_sort relay_pack relay_post relay_land place move_copy", "messages: trimmed"),
+        (|it| (it.1.nodes, it.0.ring) = (2, Some(4)),
+            "relay_open count relay_sort relay_pack relay_land place round_dispatch", "rounds: pooled"),
         (|it| (it.1.nodes, it.0.capturing) = (2, true), relayed, "side_stream: in_turn"),
         (|it| (it.1.dead_ranks, it.0.kind) = (DeadRanks::Mask, CALL_REDISPATCH),
             "move_copy settle_absent move_copy zero_absent", "masked"),
@@ -186,6 +189,7 @@ fn an_outbox_ring_fits_the_cache_and_leaves_every_warp_work() {
     for (outbox_bytes, ring_tokens, max_tokens, top_k, used) in cases {
         let window = Window {
             ranks: 8,
+            nodes: 1,
             ring_tokens,
             max_tokens,
             ..Window::default()

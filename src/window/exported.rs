@@ -5,7 +5,6 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as RDMA_SUPPORTED;
 use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
 
@@ -64,7 +63,7 @@ impl Exported {
             let (mut handle, mut exported) = (0, H::default());
             // SAFETY: the pointers are valid, by the caller's promise.
             unsafe {
-                sys::cuMemCreate(&mut handle, bytes, &properties(context, kind)?, 0).result()?;
+                sys::cuMemCreate(&mut handle, bytes, &properties(context, kind), 0).result()?;
                 let memory = Self::map(context, handle, bytes, kind)?;
                 let out = (&raw mut exported).cast();
                 sys::cuMemExportToShareableHandle(out, handle, kind, 0).result()?;
@@ -182,26 +181,19 @@ fn page_bytes(
     let mut bytes = 0;
     // SAFETY: the pointers are valid.
     unsafe {
-        sys::cuMemGetAllocationGranularity(&mut bytes, &properties(context, kind)?, recommended)
+        sys::cuMemGetAllocationGranularity(&mut bytes, &properties(context, kind), recommended)
     }
     .result()?;
     Ok(bytes.max(1))
 }
 
-fn properties(
-    context: &CudaContext,
-    kind: CUmemAllocationHandleType,
-) -> Result<sys::CUmemAllocationProp, DriverError> {
-    let mut properties = sys::CUmemAllocationProp {
+fn properties(context: &CudaContext, kind: CUmemAllocationHandleType) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: kind,
         location: location(context),
         win32HandleMetaData: std::ptr::null_mut(),
         // SAFETY: these are integers, and zero asks for nothing special.
         allocFlags: unsafe { std::mem::zeroed() },
-    };
-    // NCCL registers a graph's buffers with the network card where it can, and both ends of a
-    // message must fare alike. The other end is ordinary device memory, which always can.
-    properties.allocFlags.gpuDirectRDMACapable = (context.attribute(RDMA_SUPPORTED)? != 0).into();
-    Ok(properties)
+    }
 }

@@ -2,7 +2,7 @@
 
 use super::shapes::routing_stride;
 use crate::model::Config;
-use crate::model::abi::Window;
+use crate::model::abi::{CHUNK, ROUND_HEAD_BYTES, ROUNDS, Window};
 
 /// What one track needs for each rank whose tokens it holds, and for each message between nodes.
 #[derive(Clone, Copy, Default)]
@@ -13,8 +13,7 @@ pub struct Extent {
     /// The rest are the bytes of rows.
     pub outbox: usize,
     pub returns: usize,
-    pub row_message: usize,
-    pub return_message: usize,
+    pub message: usize,
 }
 
 /// What reserved bytes add between nodes: room for so many tokens' routing, and for so many bytes
@@ -35,19 +34,22 @@ impl Extent {
         };
         let buffers = config.return_buffers(config.top_k, config.returns_every_row(), node_ranks);
         let crossing = if config.exact { config.top_k } else { 1 };
-        let (tokens, pooled) = (
-            config.max_tokens + growth.tokens,
-            window.pool_tokens() as usize,
-        );
-        let out = |tokens| tokens * config.dispatch_bytes + growth.row_bytes;
+        let (tokens, [chunks, rounds]) = (config.max_tokens + growth.tokens, window.pool());
+        let held = match window.has_rings() {
+            true => (rounds * chunks * CHUNK) as usize,
+            false => config.max_tokens,
+        };
+        let out = |tokens| tokens * config.dispatch_bytes.next_multiple_of(16) + growth.row_bytes;
         let back = |tokens| tokens * config.combine_bytes + growth.row_bytes;
+        // Rounds have the gradients of whole chunks.
+        let gradients = 4 * config.top_k * (held + (ROUNDS * CHUNK) as usize);
         Self {
             tokens,
             entries: routing_stride(tokens, config.top_k),
-            outbox: out(ring_tokens),
+            outbox: ring_tokens * config.dispatch_bytes + growth.row_bytes,
             returns: buffers * back(ring_tokens),
-            row_message: out(pooled),
-            return_message: crossing * back(pooled),
+            message: (ROUNDS * ROUND_HEAD_BYTES) as usize
+                + out(held).max(gradients + crossing * back(held)),
         }
     }
 
@@ -71,8 +73,7 @@ impl Extent {
                 (it.entries, "slots"),
                 (it.outbox, "bytes of dispatched rows"),
                 (it.returns, "bytes of return buffers"),
-                (it.row_message, "bytes in a dispatch's message"),
-                (it.return_message, "bytes in a combine's message"),
+                (it.message, "bytes in a message"),
             ]
         };
         let mut pairs = sizes(self).into_iter().zip(sizes(room));

@@ -32,8 +32,8 @@ pub struct Room {
     /// A masked rank may wake up in an old shape, and must not reach another's.
     pub(super) own_bytes: usize,
     pub(super) writer_bytes: usize,
-    /// Between nodes, by the size of a node. No part moves there, because a transfer may land after
-    /// the node's ranks have ended its call.
+    /// Between nodes, by the size of a node. No part moves there: each area has flags of its own, and a
+    /// masked rank's message may land in an old shape.
     pub(super) fixed: BTreeMap<usize, Extent>,
 }
 

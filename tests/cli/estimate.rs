@@ -7,14 +7,14 @@ use crate::json;
 use super::ferry_after;
 
 /// The routing of these 2^18 tokens would take 16 MiB, twice what the process may have. The figures
-/// are those of the first release, which held it all.
+/// are those of the first release, which held it all, and a few kilobytes for the heads of the rounds.
 #[test]
 fn estimate_counts_more_tokens_than_its_memory_could_hold() {
     let cases: [(&str, [u64; 2]); 2] = [
-        ("", [714_506_240, 534_282_592]),
+        ("", [714_506_240, 534_286_976]),
         (
             "--model deepseek-v3 --routing skewed --layout by-expert --exact",
-            [5_063_790_592, 6_671_939_768],
+            [5_063_790_592, 6_671_944_320],
         ),
     ];
     for (flags, figures) in cases {

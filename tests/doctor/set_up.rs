@@ -108,15 +108,6 @@ fn cpu_ranks_have_host_windows_and_no_warning() {
     }
 }
 
-#[test]
-fn a_network_card_can_register_a_window_if_the_gpu_allows_it() {
-    let machine = machine();
-    for (refuses, window) in [("", "window rdma 1"), ("rdma", "window rdma 0")] {
-        let line = format!("--launch processes --ranks 3 MOCK_REFUSES={refuses}");
-        assert_eq!(run(&machine, &line).calls, [window]);
-    }
-}
-
 /// A linked NCCL is already loaded, which beats every variable.
 #[cfg(not(feature = "link-nccl"))]
 mod nodes {

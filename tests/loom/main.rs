@@ -15,7 +15,7 @@
 mod backend {
     pub mod cpu;
     mod work;
-    pub use work::{RelayStep, RoundStep, SendHalf, Work};
+    pub use work::{RelayStep, SendHalf, Work};
 }
 #[path = "../../src/model/mod.rs"]
 mod model;

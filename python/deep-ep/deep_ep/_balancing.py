@@ -10,7 +10,7 @@ from torch import Tensor
 from ferry_ep import _copies, raw
 
 from ._checks import alignment, matrix, require
-from ._shapes import MOST_TOP_K, Shape
+from ._shapes import MOST_TOP_K, Shape, round_up
 from ._state import BufferState, collective
 from ._streams import Event, running
 from ._window import Window
@@ -18,8 +18,6 @@ from .handle import USUAL_SMS
 from .utils import EventOverlap
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
-# Between nodes a window is as large as its shape, and experts pass through its rows.
-NODES_TOKENS, NODES_ROW_BYTES = 256, 32 << 10
 
 
 class Numbers(NamedTuple):
@@ -131,10 +129,10 @@ class LoadBalancing:
         return call.event
 
     def _exchange_for(self, experts: int, like: Tensor, sms: int) -> raw.Exchange:
-        shape = Shape(experts, 1, 1)
-        if self._state.spans_nodes:
-            shape = Shape(experts, NODES_TOKENS, MOST_TOP_K, NODES_ROW_BYTES, fixed=1)
-        exchange = self._window.fit(shape, like)
+        # Between nodes the counts of all ranks are the rows of a dispatch.
+        ranks = self._state.ranks if self._state.spans_nodes else 1
+        shape = Shape(experts, -(-ranks // MOST_TOP_K), min(ranks, MOST_TOP_K), whole=True)
+        exchange = self._window.fit(shape._replace(dispatch_bytes=round_up(4 * experts, 16)), like)
         exchange.set_mode("throughput")
         exchange.set_sms(sms or None)
         return exchange

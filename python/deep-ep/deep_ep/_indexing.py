@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ferry_ep import raw
 
-from ._shapes import Shape
 from ._window import Window
 
 
@@ -39,17 +38,12 @@ class Arrivals(NamedTuple):
     rows: Tensor
 
     @staticmethod
-    def of(window: Window, shape: Shape, plan: raw.Plan) -> "Arrivals":
+    def of(window: Window, plan: raw.Plan) -> "Arrivals":
         """The host waits for the plan."""
         with window.state.noting():
-            it = window.reader(shape).contents(plan)
+            it = window.tracks[0].contents(plan)
         homes, tokens, experts, rows = (
             torch.tensor(part, dtype=torch.int32, device=plan.memory.device)
             for part in (it.homes, it.tokens, it.experts, it.rows)
         )
         return Arrivals(homes, tokens, experts.view(-1, plan.top_k), rows.view(-1, plan.top_k))
-
-
-def require_token_numbers(window: Window, name: str) -> None:
-    if window.state.spans_nodes:
-        raise NotImplementedError(f"ferry's deep_ep does not support {name} on several nodes.")

@@ -1,7 +1,7 @@
 """Low-latency mode: a slab for each expert, for decode. No call waits for the host."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -13,16 +13,14 @@ import ferry_ep
 from ferry_ep import raw
 
 from ._checks import require
-from ._indexing import Arrivals, LazyTuple, require_token_numbers
-from ._shapes import MOST_EXPERTS, MOST_TOP_K, Kind, Shape, size_for
+from ._indexing import Arrivals, LazyTuple
+from ._shapes import ANY_SHAPE, MOST_TOP_K, NODES_TOP_K, Kind, Shape, size_for
 from ._state import LOG, BufferState
 from ._streams import run_aside
-from ._window import ReservedWindow
+from ._window import Window
 from .utils import EventOverlap
 
 TRACKS = 2
-# What the size hint is enough for between nodes.
-NODE_RANKS, NODES_TOP_K = 8, 16
 Hook = Callable[[], None]
 
 
@@ -32,11 +30,11 @@ def shape_of(hidden: int, experts: int, top_k: int, tokens: int, exact: bool = T
     return shape.of_hidden(hidden)
 
 
-def _kind(node_of: Sequence[int], masks: bool = False) -> Kind:
-    """Unless its shapes are exact, each other node sums its rows of a token, and sends one."""
-    nodes = tuple(node_of) if any(node_of) else ()
-    first = shape_of(8, MOST_EXPERTS, NODES_TOP_K if nodes else 1, 1, not nodes or _wants_exact())
-    return Kind(len(node_of), "latency", TRACKS, masks, nodes, first)
+def _kind(ranks: int, masks: bool = False) -> Kind:
+    """Between nodes its shapes need not be exact: each other node then sums its rows of a token, and sends one."""
+    return Kind(
+        ranks, "latency", TRACKS, masks, first=ANY_SHAPE._replace(exact=True, late_weights=True)
+    )
 
 
 def _in_place(shape: Shape, hidden: int, ranks: int) -> Shape:
@@ -46,14 +44,13 @@ def _in_place(shape: Shape, hidden: int, ranks: int) -> Shape:
 
 
 def size_hint(tokens: int, hidden: int, ranks: int, experts: int, zero_copy: bool) -> int:
-    shape, one_node = shape_of(hidden, experts, MOST_TOP_K, max(tokens, 1)), _kind([0] * ranks)
-    sizes = [size_for(one_node, shape)]
-    if zero_copy:
-        sizes.append(size_for(one_node, _in_place(shape, hidden, ranks)))
-    if ranks > NODE_RANKS:
-        nodes = _kind([rank // NODE_RANKS for rank in range(ranks)])
-        shape = shape_of(hidden, experts, NODES_TOP_K, shape.tokens, nodes.first.exact)
-        sizes.append(size_for(nodes, shape))
+    sizes = []
+    for kind in _kind(ranks).for_hints(NODES_TOP_K, _wants_exact()):
+        top_k = NODES_TOP_K if kind.node_of else MOST_TOP_K
+        shape = shape_of(hidden, experts, top_k, max(tokens, 1), kind.first.exact)
+        sizes.append(size_for(kind, shape))
+        if zero_copy and not kind.node_of:
+            sizes.append(size_for(kind, _in_place(shape, hidden, ranks)))
     return max(sizes)
 
 
@@ -67,8 +64,8 @@ class LowLatency:
     """A buffer's two tracks. Calls take them in turn, so that all ranks and all replays agree."""
 
     def __init__(self, state: BufferState, size: int) -> None:
-        kind = _kind(state.node_of, state.masks)
-        self.state, self.window = state, ReservedWindow(state, kind, size, "num_rdma_bytes")
+        kind = _kind(state.ranks, state.masks).on(state.node_of, NODES_TOP_K, _wants_exact())
+        self.state, self.window = state, Window(state, kind, size, "num_rdma_bytes")
         self.calls = 0
         self._next_rows: tuple[int, Tensor, Shape | None] | None = None
         """For zero copy: the call that they are for, and their shape if they lie in the window."""
@@ -147,7 +144,7 @@ class LowLatencyHandle(LazyTuple):
 
     def _by_row(self, field: str) -> Tensor:
         """For each row of the slabs, that of its arrival, or -1."""
-        arrivals = Arrivals.of(self.owner.window, self.shape, self.plan)
+        arrivals = Arrivals.of(self.owner.window, self.plan)
         here, values = arrivals.rows >= 0, arrivals.rows.new_full(self.slabs, -1)
         values.view(-1)[arrivals.rows[here]] = getattr(arrivals, field)[:, None].expand_as(here)[
             here
@@ -155,7 +152,6 @@ class LowLatencyHandle(LazyTuple):
         return values
 
     def _source_tokens(self) -> Tensor:
-        require_token_numbers(self.owner.window, "item 0 of a low-latency handle")
         return self._by_row("tokens")
 
     def _runs(self) -> Tensor:

@@ -15,12 +15,11 @@ from . import _rows
 from ._checks import require
 from ._indexing import Arrivals, LazyTuple
 from ._shapes import ANY_TOKENS, MOST_TOKENS, Kind, Shape, round_up, token_limit
-from ._state import BufferState, default_device, is_capturing, receiving
-from ._window import NodesWindow, ReservedWindow, Window, window_of
+from ._state import BufferState, default_device, is_capturing
+from ._window import Window
 
 # Enough for the weights' gradients at any top-k.
 GRADIENT_BYTES = 128
-FEWEST_TOKENS = 128
 Dispatched = tuple[raw.Received, raw.Plan, list[int]]
 
 
@@ -38,7 +37,7 @@ class NormalHandle(LazyTuple):
         state = self.window.state
 
         def arrivals() -> Arrivals:
-            return Arrivals.of(self.window, self.shape, self.plan)
+            return Arrivals.of(self.window, self.plan)
 
         def ends() -> Tensor:
             return arrivals().homes.bincount(minlength=state.ranks).cumsum(0, dtype=torch.int32)
@@ -53,9 +52,10 @@ class NormalHandle(LazyTuple):
 
 
 class Normal:
-    def __init__(self, state: BufferState, size: int) -> None:
-        self._state = state
-        self.window = window_of(state, Kind(state.ranks), size, "num_nvl_bytes")
+    def __init__(self, state: BufferState, kind: Kind, size: int) -> None:
+        self._state, self.window = state, Window(state, kind, size, "num_nvl_bytes")
+        self._first_tokens: int | None = None
+        """Between nodes, the most that any rank had in the first call with a worst case."""
         # Making it later could break a capture.
         _counter(default_device())
 
@@ -82,13 +82,15 @@ class Normal:
             raise InvalidError("to capture dispatch in a graph, give num_worst_tokens.")
         shape = Shape(experts, ANY_TOKENS, routing.ids.shape[1], 16, GRADIENT_BYTES)
         shape, zeroes = shape.sending(*payload[:2]), bool(worst) and raw.is_recording()
-        if isinstance(window, ReservedWindow):
-            got, plan, counts = _on_one_node(window, shape, payload, routing, worst, zeroes, sms)
-        else:
-            shape = self._agree_on_sizes(shape, payload.rows, worst)
+        if worst and self._state.spans_nodes:
+            shape = shape._replace(tokens=self._fixed_tokens(payload.rows, worst), fixed=True)
             exchange = window.fit(shape, payload.rows)
             exchange.set_sms(sms)
-            got, plan, counts = _between_nodes(exchange, payload, routing, worst, zeroes)
+            done = exchange.plan_and_dispatch(payload, routing, worst, zeroes)
+        else:
+            done = _dispatch_any(window, shape, payload, routing, worst, zeroes, sms)
+        assert done is not None
+        got, plan, counts = done
         return got, counts, NormalHandle(window, shape, plan, got.rows.shape[0], zeroes, None)
 
     def routing_by_rank(self, in_rank: Tensor, experts: int) -> raw.Routing:
@@ -106,25 +108,19 @@ class Normal:
         totals = zip(map(sum, zip(*everyone, strict=True)), rank_of, strict=True)
         return [total for total, rank in totals if rank == self._state.rank]
 
-    def _agree_on_sizes(self, shape: Shape, rows: Tensor, worst: int) -> Shape:
-        """Between nodes, ranks tell each other their tokens, so that all grow at the same call."""
-        assert isinstance(self.window, NodesWindow)
-        shape = shape._replace(tokens=max(1, -(-worst // self._state.ranks)), fixed=int(worst > 0))
-        if worst and (capacity := self.window.capacity(shape)):
-            require(
-                len(rows) <= capacity.tokens,
-                f"there are {len(rows)} tokens, and the first call with num_worst_tokens "
-                f"made room for {capacity.tokens} a rank.\n"
-                "Raise num_worst_tokens on every rank.",
-            )
-            return shape
+    def _fixed_tokens(self, rows: Tensor, worst: int) -> int:
+        """The size of the messages: a rank's share of the worst case, unless the first call had more."""
+        share = -(-worst // self._state.ranks)
+        if self._first_tokens is None and not is_capturing(rows.device):
+            (most,) = max(self._all_gather(rows.device, [len(rows)]))
+            self._first_tokens = most * (most > share)
+        tokens = max(share, self._first_tokens or 0)
         require(
-            not is_capturing(rows.device),
-            "to capture dispatch in a graph between nodes, make the same call once beforehand.",
+            len(rows) <= tokens,
+            f"there are {len(rows)} tokens, and between nodes num_worst_tokens makes room for {tokens} a rank.\n"
+            "Raise num_worst_tokens on every rank.",
         )
-        own = [max(shape.tokens, len(rows)), *shape[2:5]]
-        tokens, *others = map(max, zip(*self._all_gather(rows.device, own), strict=True))
-        return Shape(shape.experts, _with_headroom(tokens), *others)._replace(fixed=shape.fixed)
+        return tokens
 
     def _all_gather(self, device: torch.device, numbers: list[int]) -> list[list[int]]:
         """Every rank's numbers, through one expert on each rank.
@@ -136,8 +132,7 @@ class Normal:
             return [numbers]
         own = torch.tensor(numbers + [0] * (length - len(numbers)), dtype=torch.int32, device="cpu")
         rows = own.repeat(ranks, 1).to(device, non_blocking=True)
-        # Between nodes no call of the caller's is exact, so this has a small exchange of its own.
-        exchange = self.window.fit(Shape(ranks, ranks, 1, 4 * length, exact=True), rows)
+        exchange = self.window.fit(Shape(ranks, ranks, 1, 4 * length), rows)
         routing = raw.Routing(torch.arange(ranks, device=device)[:, None])
         plan, everyone = exchange.new_plan("by-rank"), torch.empty_like(rows)
         exchange.dispatch_into(raw.Payload(rows), routing, plan, raw.Inbox(everyone))
@@ -145,15 +140,15 @@ class Normal:
         return [theirs[: len(numbers)] for theirs in everyone.tolist()]
 
 
-def _on_one_node(
-    window: ReservedWindow,
+def _dispatch_any(
+    window: Window,
     shape: Shape,
     payload: raw.Payload,
     routing: raw.Routing,
     worst: int,
     zeroes: bool,
     sms: int,
-) -> Dispatched:
+) -> Dispatched | None:
     """A rank with too many tokens for the window sends just its limit, and so makes all ranks grow."""
     rows, ranks = payload.rows, window.kind.ranks
     if (tokens := rows.shape[0]) > MOST_TOKENS:
@@ -162,7 +157,10 @@ def _on_one_node(
             "Split the batch."
         )
     while True:
-        exchange, limit = window.fit(shape, rows), token_limit(ranks, shape.top_k, window.size)
+        exchange, limit = (
+            window.fit(shape, rows),
+            token_limit(window.kind, shape.top_k, window.size),
+        )
         exchange.set_sms(sms)
         if not worst:
             sent = (payload, routing) if tokens < limit else _first(limit, payload, routing)
@@ -174,32 +172,13 @@ def _on_one_node(
                     f"there are {tokens} tokens, and the window has room for {limit - 1} a rank.\n"
                     "Raise num_nvl_bytes on every rank."
                 )
-            done = exchange.plan_and_dispatch(payload, routing, worst, zeroes)
-            assert done is not None
-            return done
+            return exchange.plan_and_dispatch(payload, routing, worst, zeroes)
         window.grow(rows.device)
 
 
 def _first(tokens: int, payload: raw.Payload, routing: raw.Routing) -> tuple[Any, Any]:
     first = [it if it is None else it[:tokens] for it in (*payload[:2], *routing)]
     return (*first[:2], None), tuple(first[2:])
-
-
-def _between_nodes(
-    exchange: raw.Exchange, payload: raw.Payload, routing: raw.Routing, worst: int, zeroes: bool
-) -> Dispatched:
-    """One call, so that the routing and the rows cross the network together."""
-    plan = exchange.new_plan("by-rank")
-    if worst:
-        got = exchange.new_received(payload, routing, plan, worst, zeroed=zeroes)
-        exchange.dispatch_into(payload, routing, plan, raw.Inbox(*got))
-        return got, plan, []
-    exchange.begin_dispatch(payload, routing, plan)
-    with receiving(exchange):
-        counts = exchange.counts(plan)
-        got = exchange.new_received(payload, routing, plan, counts.rows)
-        exchange.finish_dispatch(payload, plan, raw.Inbox(*got))
-    return got, plan, counts.per_expert
 
 
 def redispatch(payload: raw.Payload, handle: NormalHandle, sms: int) -> raw.Received:
@@ -224,11 +203,6 @@ def combine_weights(weights: Tensor, handle: NormalHandle, sms: int) -> Tensor:
     top_k = weights.shape[1]
     sums = combine(F.pad(weights, (0, -top_k % 4)).contiguous(), handle, sms)
     return sums[:, :top_k].contiguous()
-
-
-def _with_headroom(tokens: int) -> int:
-    """Up to a quarter more, so that slowly growing batches move the window seldom."""
-    return round_up(tokens, max(FEWEST_TOKENS, 1 << tokens.bit_length() >> 3))
 
 
 _counter = cache(raw.LocalCounter)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ ANY_TOKENS = -1
 # Rows stream at full speed through a ring of so many tokens. With fewer than the second number a
 # larger window is worth its set-up, and there is no ring of fewer than the third.
 RING_TOKENS, SLOW_RING_TOKENS, CHUNK = 384, 128, 32
+# What the size hints are enough for between nodes.
+NODE_RANKS, NODES_TOP_K = 8, 16
 LEAST_STREAMING_BYTES, USUAL_MOST_BYTES = 48 << 20, 128 << 20
 
 
@@ -36,8 +38,8 @@ class Shape(NamedTuple):
     whole: bool = False
     """The window must hold all the rows at once."""
     lent_bytes: int = 0
-    fixed: int = 0
-    """Between nodes, unless it is 0: messages have a fixed size, and the calls a window of this name."""
+    fixed: bool = False
+    """Between nodes, messages have the size of `tokens`, so that the host does not wait."""
     late_weights: bool = False
 
     def sending(self, rows: Tensor, scales: Tensor | None = None) -> Shape:
@@ -53,9 +55,6 @@ class Shape(NamedTuple):
     def returning(self, rows: Tensor) -> Shape:
         back = rows.shape[-1] * rows.element_size()
         return self if back <= self.combine_bytes else _with_rows(self, 0, round_up(back, 16))
-
-    def widen(self, other: Shape) -> Shape:
-        return Shape._make(map(max, self, other))
 
 
 ANY_SHAPE = Shape(MOST_EXPERTS, 1, 1)
@@ -74,6 +73,23 @@ class Kind(NamedTuple):
     first: Shape = ANY_SHAPE
     """The shape of set-up. Between nodes the bytes are shared out as its top-k and `exact` ask."""
 
+    def on(self, node_of: Sequence[int], top_k: int = 8, exact: bool = False) -> Kind:
+        """For ranks on these nodes, whose calls will mostly have this top-k."""
+        if not any(node_of):
+            return self
+        first = self.first._replace(
+            top_k=top_k, exact=exact, late_weights=self.first.late_weights and not exact
+        )
+        return self._replace(node_of=tuple(node_of), first=first)
+
+    def for_hints(self, top_k: int = 8, exact: bool = False) -> set[Kind]:
+        """A size hint cannot know the nodes, and is enough for one and for nodes of the usual size."""
+        return {self, self.on([rank // NODE_RANKS for rank in range(self.ranks)], top_k, exact)}
+
+    def ring(self, tokens: int) -> int:
+        """What stands for a ring of so many tokens on one node. Each node adds one to a window."""
+        return max(min(tokens, CHUNK), tokens * 2 // (max(self.node_of, default=1) + 1))
+
 
 # Most calls repeat an earlier one, and finding these costs the host less than making them.
 @lru_cache(maxsize=1024)
@@ -84,11 +100,9 @@ def _with_rows(shape: Shape, sent: int, back: int) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def config_of(kind: Kind, shape: Shape, size: int = 0) -> ferry_ep.Config:
-    """The settings of a window of `size` bytes or, with 0, of just the bytes that the shape needs."""
-    tokens = (
-        token_limit(kind.ranks, shape.top_k, size) if shape.tokens == ANY_TOKENS else shape.tokens
-    )
+def config_of(kind: Kind, shape: Shape, size: int) -> ferry_ep.Config:
+    """The settings of a window of `size` bytes."""
+    tokens = token_limit(kind, shape.top_k, size) if shape.tokens == ANY_TOKENS else shape.tokens
     return ferry_ep.Config(
         1,
         shape.experts,
@@ -99,7 +113,7 @@ def config_of(kind: Kind, shape: Shape, size: int = 0) -> ferry_ep.Config:
         exact=shape.exact,
         late_weights=shape.late_weights,
         lent_bytes=shape.lent_bytes,
-        fixed_messages=bool(shape.fixed),
+        fixed_messages=shape.fixed,
         reserved_bytes=size,
         mode=kind.mode,
         tracks=kind.tracks,
@@ -108,9 +122,14 @@ def config_of(kind: Kind, shape: Shape, size: int = 0) -> ferry_ep.Config:
     )
 
 
-def token_limit(ranks: int, top_k: int, size: int) -> int:
-    """Normal mode takes fewer tokens than this. Each has 16 bytes a slot, and two bits a rank."""
-    return max(1, min(MOST_TOKENS + 1, size // 3 // (16 * top_k + ranks // 4 + 1)))
+@lru_cache(maxsize=1024)
+def token_limit(kind: Kind, top_k: int, size: int) -> int:
+    """Normal mode takes fewer tokens than this. On one node each has 16 bytes a slot, and two bits a rank."""
+    if kind.node_of:
+        return min(
+            MOST_TOKENS + 1, config_of(kind, kind.first, size)._most_tokens(top_k, kind.node_of)
+        )
+    return max(1, min(MOST_TOKENS + 1, size // 3 // (16 * top_k + kind.ranks // 4 + 1)))
 
 
 @lru_cache(maxsize=1024)
@@ -118,9 +137,11 @@ def holds(kind: Kind, size: int, shape: Shape, ring: int) -> bool:
     """Whether a window of `size` bytes serves the shape, with at least so many tokens in any `ring`."""
     first, shaped = config_of(kind, kind.first, size), config_of(kind, shape, size)
     wanted, ranks = (
-        shaped.max_tokens if shape.whole else min(shaped.max_tokens, ring),
+        shaped.max_tokens if shape.whole else min(shaped.max_tokens, kind.ring(ring)),
         kind.node_of or kind.ranks,
     )
+    if shape.tokens == ANY_TOKENS and shaped.max_tokens <= SLOW_RING_TOKENS:
+        return False
     return first.tokens_held(shaped, ranks) >= wanted and first.window_bytes(ranks) <= size
 
 

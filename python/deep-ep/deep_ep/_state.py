@@ -57,8 +57,7 @@ class BufferState:
         require(
             not is_capturing(device),
             "the buffer has no window for a call of this size, and cannot make one while a graph "
-            "is being captured.\nGive it the bytes that its size hint says or, between nodes, make "
-            "the same call once beforehand.",
+            "is being captured.\nGive it the bytes that its size hint says.",
         )
         first = raw.Exchange(self.group, device, replace(config, timeout=self._timeout))
         tracks = [first, *map(first.track, range(1, config.tracks))]

@@ -52,12 +52,13 @@ class Buffer:
         refuse_any("Buffer", comm=comm)
         self._state = BufferState(group, TIMEOUT_SECONDS, _names.BUFFER, enable_shrink)
         ranks = self._state.ranks
-        self._normal_bytes = min(num_nvl_bytes, most_useful_size(Kind(ranks)))
-        size = num_rdma_bytes * bool(low_latency_mode)
+        size, kind = num_rdma_bytes * bool(low_latency_mode), Kind(ranks).on(self._state.node_of)
+        given = num_nvl_bytes + (num_rdma_bytes - size) * self._state.spans_nodes
+        self._normal_bytes = min(given, most_useful_size(kind))
         if enable_shrink:
             # Every rank then has return buffers of its own, which the hint cannot know.
-            size = min(size * ranks, size + num_nvl_bytes - self._normal_bytes)
-        self._normal = Normal(self._state, self._normal_bytes)
+            size = min(size * ranks, size + given - self._normal_bytes)
+        self._normal = Normal(self._state, kind, self._normal_bytes)
         self._low_latency = LowLatency(self._state, size)
         self.group, self.rank, self.group_size = group, self._state.rank, self._state.ranks
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
@@ -326,7 +327,7 @@ class Buffer:
         with self._state.noting():
             if _masks.clean(self._low_latency):
                 # Normal mode masks nobody, so its window may have ended or be out of step.
-                self._normal = Normal(self._state, self._normal_bytes)
+                self._normal = Normal(self._state, self._normal.window.kind, self._normal_bytes)
 
 
 def _signals(

@@ -16,7 +16,7 @@ class Config:
     num_max_rdma_chunked_recv_tokens: int = 256
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return streaming_size(Kind(num_ranks), hidden_bytes // 2)
+        return max(streaming_size(kind, hidden_bytes // 2) for kind in Kind(num_ranks).for_hints())
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """One window serves both kinds of link."""

@@ -17,6 +17,7 @@ from ._domains import domain_size
 from ._elastic_calls import Options
 from ._shapes import (
     MOST_TOP_K,
+    NODES_TOP_K,
     RING_TOKENS,
     SLOW_RING_TOKENS,
     Kind,
@@ -26,15 +27,13 @@ from ._shapes import (
 )
 from ._state import BufferState, collective, default_device
 from ._streams import Call, Event, run_aside, running, share, wait_for
-from ._window import window_of
+from ._window import Window
 from .allocator import BufferAllocator
 from .handle import USUAL_SMS, EPHandle, Route
 from .utils import EventHandle, EventOverlap
 
 # Without a CPU sync, calls of up to so many tokens a rank are taken for decode.
 MOST_DECODE_TOKENS = 256
-# Each size of fixed messages costs a window and an NCCL communicator, so small calls share one.
-FEWEST_FIXED_TOKENS = 32
 # The size hint holds every token's rows if they take no more than this.
 ROWS_BYTES = 52_000_000
 
@@ -66,17 +65,12 @@ class ElasticBuffer(LoadBalancing):
         refuse_any("ElasticBuffer", num_cpu_bytes=num_cpu_bytes or None)
         self._state = BufferState(group, num_gpu_timeout_secs, _names.ELASTIC)
         self._routes: dict[Hashable, Route] = {}
-        self._least = Shape(1, num_max_tokens_per_rank, num_topk).of_hidden(hidden)
-        sizes = num_max_tokens_per_rank, hidden, num_topk
-        hint = self.get_buffer_size_hint(
-            group, *sizes, allow_multiple_reduction=allow_multiple_reduction
-        )
-        num_bytes, kind = (
-            hint if num_bytes is None else num_bytes,
-            Kind(self._state.ranks, "latency"),
-        )
+        exact, top_k = not allow_multiple_reduction, min(num_topk, MOST_TOP_K) or NODES_TOP_K
+        kind = Kind(self._state.ranks, "latency").on(self._state.node_of, top_k, exact)
+        hint = _size_hint(kind, num_max_tokens_per_rank, hidden, num_topk, exact)
+        num_bytes = hint if num_bytes is None else num_bytes
         size = min(num_bytes, max(hint, most_useful_size(kind)))
-        self._window = window_of(self._state, kind, size, "num_bytes")
+        self._window = Window(self._state, kind, size, "num_bytes")
         if isinstance(lb_allocation_plan_or_num_bytes, BufferAllocator):
             lb_allocation_plan_or_num_bytes._realise(default_device())
         self.group, self.num_bytes, self.deterministic = group, num_bytes, deterministic
@@ -110,18 +104,12 @@ class ElasticBuffer(LoadBalancing):
         allow_multiple_reduction: bool = True,
     ) -> int:
         """Enough for decode and for prefill. With no `num_topk`, that holds for any."""
-        tokens, top_k, ranks = num_max_tokens_per_rank, num_topk or MOST_TOP_K, group.size()
-        if tokens <= 0 or hidden <= 0:
-            return 0
-        kind = Kind(ranks, "latency")
-        prefill = Shape(1, tokens, top_k, exact=not allow_multiple_reduction).of_hidden(hidden)
-        decode = prefill._replace(tokens=min(tokens, MOST_DECODE_TOKENS), whole=True)
-        # Only an expanded combine can be exact, and it does with a shorter ring.
-        ring = max(RING_TOKENS, ROWS_BYTES // prefill.combine_bytes // (1 + min(top_k, ranks)))
+        exact = not allow_multiple_reduction
+        kinds = Kind(group.size(), "latency").for_hints(
+            min(num_topk, MOST_TOP_K) or NODES_TOP_K, exact
+        )
         return max(
-            size_for(kind, decode),
-            size_for(kind, prefill._replace(exact=False), ring),
-            size_for(kind, prefill, SLOW_RING_TOKENS),
+            _size_hint(kind, num_max_tokens_per_rank, hidden, num_topk, exact) for kind in kinds
         )
 
     def get_theoretical_num_sms(self, num_experts: int, num_topk: int) -> int:
@@ -149,7 +137,7 @@ class ElasticBuffer(LoadBalancing):
         ids = torch.empty(0, 1, dtype=torch.int32, device=self._window.device or default_device())
         if with_cpu_sync and ids.is_cuda:
             torch.cuda.synchronize(ids.device)
-        exchange = self._window.fit(Shape(1, 1, 1, fixed=int(self._state.spans_nodes)), ids)
+        exchange = self._window.fit(Shape(1, 1, 1), ids)
         exchange.set_mode("latency")
         exchange.plan_into(raw.Routing(ids), exchange.new_plan("by-rank"))
         if with_cpu_sync:
@@ -315,15 +303,10 @@ class ElasticBuffer(LoadBalancing):
         require(tokens > 0, "dispatch needs num_max_tokens_per_rank.")
         align, exact = alignment(1 if align is None else align), not self.allow_multiple_reduction
         mode: Mode = "throughput" if sync or tokens > MOST_DECODE_TOKENS else "latency"
-        shape = Shape(experts, tokens, top_k).sending(rows, scales)
-        if not self._state.spans_nodes:
-            shape = shape._replace(exact=exact and bool(do_expand), whole=mode == "latency")
-        elif sync:
-            shape = shape.widen(self._least)._replace(exact=exact)
-        else:
-            # Decode must not send as much as the largest prefill.
-            fixed = max(FEWEST_FIXED_TOKENS, 1 << (tokens - 1).bit_length())
-            shape = shape.widen(self._least)._replace(exact=exact, tokens=fixed, fixed=fixed)
+        shape = Shape(
+            experts, tokens, top_k, exact=exact and bool(do_expand), whole=mode == "latency"
+        )
+        shape = shape._replace(fixed=self._state.spans_nodes and not sync).sending(rows, scales)
         most = self._window.fit(shape, rows).max_rows(
             "by-expert", align, tokens=tokens, top_k=top_k
         )
@@ -333,6 +316,21 @@ class ElasticBuffer(LoadBalancing):
         if not sync:
             self._routes[key] = route
         return route
+
+
+def _size_hint(kind: Kind, tokens: int, hidden: int, top_k: int, exact: bool) -> int:
+    if tokens <= 0 or hidden <= 0:
+        return 0
+    top_k = top_k or (NODES_TOP_K if kind.node_of else MOST_TOP_K)
+    prefill = Shape(1, tokens, top_k, exact=exact).of_hidden(hidden)
+    decode = prefill._replace(tokens=min(tokens, MOST_DECODE_TOKENS), whole=True)
+    # Only an expanded combine can be exact, and it does with a shorter ring.
+    ring = max(RING_TOKENS, ROWS_BYTES // prefill.combine_bytes // (1 + min(top_k, kind.ranks)))
+    return max(
+        size_for(kind, decode),
+        size_for(kind, prefill._replace(exact=False), ring),
+        size_for(kind, prefill, SLOW_RING_TOKENS),
+    )
 
 
 def _is_event(before: Event) -> bool:

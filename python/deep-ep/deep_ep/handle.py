@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ferry_ep import Mode, raw
 
-from ._indexing import Arrivals, require_token_numbers
+from ._indexing import Arrivals
 from ._shapes import Shape, round_up
 from ._window import Window
 
@@ -105,8 +105,7 @@ class EPHandle:
     def recv_src_metadata(self) -> Tensor:
         """For each token that came: where from, its last slot here and, if expanded, each slot's row."""
         route = self._route
-        require_token_numbers(route.window, "EPHandle.recv_src_metadata")
-        homes, tokens, _, rows = Arrivals.of(route.window, route.shape, self._plan)
+        homes, tokens, _, rows = Arrivals.of(route.window, self._plan)
         top_k = rows.shape[1]
         last = torch.where(rows >= 0, torch.arange(top_k, device=rows.device), -1).amax(1)
         sources = torch.stack([homes * route.tokens + tokens, homes * top_k + last.int()], 1)

@@ -15,7 +15,7 @@ from . import _maps, _names
 from ._checks import matrix, require
 from ._shapes import Kind, Shape, round_up, streaming_size
 from ._state import BufferState, collective, is_capturing, receiving
-from ._window import window_of
+from ._window import Window
 from .buffer import TIMEOUT_SECONDS
 
 
@@ -88,9 +88,9 @@ class HybridEPBuffer:
             num_of_experts_per_rank=num_local_experts,
         )
         self.group, self.configurer = group, SimpleNamespace(buffer_config=self._sizes)
-        kind = Kind(self._state.ranks)
+        kind = Kind(self._state.ranks).on(self._state.node_of)
         size = streaming_size(kind, hidden_dim, max(max_num_of_tokens_per_rank, 1))
-        self._window = window_of(
+        self._window = Window(
             self._state, kind, size, "hidden_dim and max_num_of_tokens_per_rank imply"
         )
 
@@ -245,7 +245,7 @@ class HybridEPBuffer:
         self, payload: raw.Payload, ids: Tensor, experts: int, waits: bool
     ) -> tuple[Shape, raw.Exchange]:
         tokens = max(self._sizes.max_num_of_tokens_per_rank, len(ids), 1)
-        fixed = int(self._state.spans_nodes and not waits)
+        fixed = self._state.spans_nodes and not waits
         shape = Shape(experts, tokens, ids.shape[1], fixed=fixed).sending(*payload[:2])
         return shape, self._exchange(shape, payload.rows, self._dispatch_sms)
 

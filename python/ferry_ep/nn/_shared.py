@@ -1,14 +1,13 @@
 """The exchange that a group's layers share, which takes the shape of each call.
 
-On one node it is a number of bytes through which rows stream, and it doubles for a batch whose
-routing they cannot hold. Between nodes a window holds every row, so the ranks first tell each other
-their sizes.
+It is a number of bytes through which rows stream, and it doubles for a batch that they cannot serve.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
@@ -25,7 +24,8 @@ from ..errors import ExchangeEndedError, InvalidError
 from ._causes import Causes
 
 WINDOW_BYTES = 128 << 20
-FEWEST_TOKENS_BETWEEN_NODES = 256
+# Or so many for each node, if that is more.
+NODE_BYTES = 32 << 20
 # The layer has nothing to overlap. The other SMs are for FSDP's collectives.
 SM_SHARE = 2
 
@@ -60,14 +60,17 @@ class SharedExchange:
             )
         self.local_experts = min(self._each, experts - self.rank * self._each)
         self._joined = raw.join(group, device)
-        self._spans_nodes, self._size = any(self._joined.node_of), WINDOW_BYTES
+        self._node_of, nodes = tuple(self._joined.node_of), max(self._joined.node_of) + 1
+        self._spans_nodes, self._size = (
+            nodes > 1,
+            max(WINDOW_BYTES, NODE_BYTES * nodes * (nodes > 1)),
+        )
         self._causes = Causes(group, f"{experts} {spare_slots} {device.type}")
-        self._between_nodes: dict[Shape, NamedExchange] = {}
         self._in_graphs: set[raw.Exchange] = set()
         self._checked_pass = -1
         self.layers = count(1)
         """Numbers for new layers, by which ranks find that they are calling different ones."""
-        self._first = self._awaited = self._open(NUMBERS, self.ranks)
+        self.exchange = self._awaited = self._open()
 
     @staticmethod
     def of(
@@ -87,12 +90,10 @@ class SharedExchange:
         The list has the table of copies, if there are spare slots.
         """
         tokens, captures = len(rows), rows.is_cuda and torch.cuda.is_current_stream_capturing()
-        if self._spans_nodes:
-            if captures:
-                raise InvalidError(
-                    "between nodes the layer waits for sizes, so it has no CUDA graph."
-                )
-            self._agree_on_sizes(shape, tokens)
+        if self._spans_nodes and captures:
+            raise InvalidError("between nodes the layer waits for sizes, so it has no CUDA graph.")
+        while self._spans_nodes and not _fits(shape, self._first, self._node_of):
+            self._grow()
         while True:
             exchange = self._awaited = self.fit(shape)
             most, sent = exchange.config.max_tokens, (rows, ids, weights)
@@ -101,7 +102,7 @@ class SharedExchange:
             elif tokens > most:
                 sent = rows[:most], ids[:most], weights[:most]
             bound = self.ranks * tokens if captures else None
-            options = bound, captures, not self._spans_nodes, True
+            options = bound, captures, True, True
             exchange.raw._set_label(layer)
             chosen = sent[1]
             copies: list[Tensor] = []
@@ -116,18 +117,15 @@ class SharedExchange:
             if done:
                 _calls.keep_sizes(exchange, done[1])
                 return done[0], done[1], copies
-            exchange.raw.synchronize()
-            self._size *= 2
-            self._first = self._open(NUMBERS, 0)
+            self._grow()
 
     def fit(self, shape: Shape) -> NamedExchange:
         """The exchange for a call of this shape. It involves no other rank."""
-        if self._spans_nodes:
-            return self._first if shape is NUMBERS else self._between_nodes[shape]
-        config = _config(shape, self.experts, self.spare_slots, self.ranks, self._size)
-        if self._first.config is not config:
-            self._first.reshape(config)
-        return self._first
+        if (config := self._configs.get(shape)) is None:
+            config = self._configs[shape] = _config(shape, self._first, self._node_of)
+        if self.exchange.config is not config:
+            self.exchange.reshape(config)
+        return self.exchange
 
     def all_gather(self, numbers: list[int]) -> list[list[int]]:
         """Up to eight of every rank."""
@@ -139,7 +137,7 @@ class SharedExchange:
         return got.rows[:, : len(numbers)].tolist()
 
     def end_layer(self) -> None:
-        self._awaited = self._first
+        self._awaited = self.exchange
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -171,43 +169,25 @@ class SharedExchange:
         self.end_layer()
 
     def restart(self) -> None:
-        for exchange in self._exchanges():
-            exchange.raw.close()
-        self._between_nodes.clear()
+        self.exchange.raw.close()
         self._causes.restart()
-        self._first = self._awaited = self._open(NUMBERS, self.ranks)
+        self.exchange = self._awaited = self._open()
 
     def set_timeout(self, seconds: float) -> None:
-        for exchange in self._exchanges():
-            exchange.raw.set_timeout(seconds)
-
-    def _exchanges(self) -> list[NamedExchange]:
-        return [self._first, *self._between_nodes.values()]
+        self.exchange.raw.set_timeout(seconds)
 
     def _synchronize(self) -> None:
         with self.turn():
-            for exchange in self._exchanges():
-                exchange.raw.synchronize()
+            self.exchange.raw.synchronize()
 
-    def _agree_on_sizes(self, shape: Shape, tokens: int) -> None:
-        sizes = self.all_gather([tokens, *shape])
-        if any(it[1:] != [*shape] for it in sizes):
-            shapes = [tuple(it[1:]) for it in sizes]
-            raise InvalidError(f"the ranks differ in a row's bytes, top-k or exact: {shapes}.")
-        most, old = max(it[0] for it in sizes), self._between_nodes.get(shape)
-        if old is None or old.config.max_tokens < most:
-            if old is not None:
-                old.raw.synchronize()
-                self._between_nodes.pop(shape).raw.close()
-            room = max(FEWEST_TOKENS_BETWEEN_NODES, 1 << (most - 1).bit_length())
-            self._between_nodes[shape] = self._open(shape, room)
+    def _grow(self) -> None:
+        self.exchange.raw.synchronize()
+        self._size *= 2
+        self.exchange = self._awaited = self._open()
 
-    def _open(self, shape: Shape, tokens_between_nodes: int) -> NamedExchange:
-        config = _config(shape, self.experts, self.spare_slots, self.ranks, self._size)
-        if self._spans_nodes:
-            config = _config(
-                shape, self.experts, self.spare_slots, self.ranks, 0, tokens_between_nodes
-            )
+    def _open(self) -> NamedExchange:
+        config = self._first = _first_config(self.experts, self.spare_slots, self._size)
+        self._configs: dict[Shape, Config] = {}
         exchange = raw.Exchange(self._joined, self.device, config)
         exchange.set_placement([expert // self._each for expert in range(self.experts)])
         if self.device.type == "cuda":
@@ -218,22 +198,29 @@ class SharedExchange:
         return NamedExchange(exchange, config, self._spans_nodes)
 
 
+def _first_config(experts: int, spare_slots: int, size: int) -> Config:
+    """Between nodes the bytes are shared out as its top-k asks."""
+    return Config(8, experts, 8, max_tokens=1, reserved_bytes=size, spare_slots=spare_slots)
+
+
 @lru_cache(maxsize=256)
-def _config(
-    shape: Shape, experts: int, spare_slots: int, ranks: int, size: int, tokens: int = 0
-) -> Config:
-    # A quarter of the window is for the routing: 16 bytes a slot, and two bits a token and rank.
-    tokens = tokens or size // 4 // (16 * shape.top_k + ranks // 4 + 1)
-    return Config(
-        1,
-        experts,
-        shape.top_k,
+def _fits(shape: Shape, first: Config, node_of: tuple[int, ...]) -> bool:
+    return first.tokens_held(_config(shape, first, node_of), node_of) > 0
+
+
+def _config(shape: Shape, first: Config, node_of: tuple[int, ...]) -> Config:
+    if any(node_of):
+        tokens = first._most_tokens(shape.top_k, node_of)
+    else:
+        # A quarter of the window is for the routing: 16 bytes a slot, and two bits a token and rank.
+        tokens = first.reserved_bytes // 4 // (16 * shape.top_k + len(node_of) // 4 + 1)
+    return replace(
+        first,
+        top_k=shape.top_k,
         max_tokens=tokens,
+        exact=shape.exact,
         dispatch_bytes=shape.row_bytes,
         combine_bytes=shape.row_bytes,
-        exact=shape.exact,
-        reserved_bytes=size,
-        spare_slots=spare_slots,
     )
 
 

@@ -17,8 +17,8 @@ mod packets;
 mod place;
 mod publish;
 mod reduce;
+mod relay;
 mod relay_move;
-mod relay_pool;
 mod relay_sort;
 mod ring;
 mod round;
@@ -65,9 +65,9 @@ pub unsafe fn run(doorbells: &[Doorbell], work: Work) {
             Work::Copies(args) => copies::run(&link, args),
             Work::Relay(RelayStep::Open, args) => relay_sort::open(&link, args),
             Work::Relay(RelayStep::Sort, args) => relay_sort::sort(&link, args),
-            Work::Round(step, rows, args) => round::run(&link, step, rows, args),
-            Work::Relay(RelayStep::Pack, args) if args.call.window.has_pool() => {
-                relay_pool::pack(&link, args)
+            Work::Round(rows, relay) => round::run(&link, rows, relay),
+            Work::Relay(RelayStep::Post, _) => {
+                unreachable!("the CPU asks libfabric's thread itself")
             }
             Work::Relay(RelayStep::Pack, args) => relay_move::pack(&link, args),
             Work::Relay(RelayStep::Collect, args) => relay_move::collect(&link, args),

@@ -6,6 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use super::give_back::{return_buffer, returned_packets};
 use super::link::{Link, Outcome, Stopped};
+use super::relay::{RoundMessage, landing};
 use super::slots::{Slot, own_slots};
 use super::sum::sum_rows;
 use super::{slice, slice_mut};
@@ -167,36 +168,33 @@ unsafe fn await_relay(
     token: usize,
     slot: &Slot,
 ) -> Result<Returned, Stopped> {
-    let (rank, top_k) = (slot.route.rank(), args.call.plan.top_k as usize);
+    let (rank, entry) = (
+        slot.route.rank(),
+        token * args.call.plan.top_k as usize + slot.index,
+    );
+    let (node, round) = (
+        link.locations[rank].node,
+        token as u32 / CHUNK / relay.rounds.chunks,
+    );
+    let message = (
+        relay.incoming,
+        (node - u32::from(node > relay.node)) as usize,
+    );
     // SAFETY: the caller's promise; the sort gave this slot a place.
-    let place = unsafe { *relay.places.at(token * top_k + slot.index) };
-    let row = place.travelling(args.every_row_crosses());
-    // Gradients come with a message's last round.
-    let round = match args.gradients.is_null() {
-        true => (row / relay.round_rows).min(ROUNDS - 1),
-        false => ROUNDS - 1,
-    };
-    // SAFETY: the caller's promise.
-    unsafe { wait_for_round(link, relay, round, rank) }?;
-    let node = link.locations[rank].node;
-    let message =
-        relay.incoming.0 + u64::from(node - u32::from(node > relay.node)) * relay.return_bytes;
-    let number = if link.window.has_pool() {
-        token
-    } else {
-        place.tokens as usize
-    };
-    let gradient = 4 * (number * top_k + slot.index) as u64;
-    Ok((
-        Ptr::new(message + u64::from(row) * u64::from(args.call.row_bytes)),
-        Ptr::new(message + relay.gradients + gradient),
-    ))
+    unsafe {
+        wait_for_round(link, relay, round, rank)?;
+        let round = RoundMessage::new(&args.call, relay, message, round, args.every_row_crosses());
+        Ok((
+            round.row(*relay.places.at(entry) as usize),
+            round.gradient(entry),
+        ))
+    }
 }
 
 unsafe fn wait_for_round(link: &Link, relay: &RelayParts, round: u32, peer: usize) -> Outcome {
     // SAFETY: the caller's promise, and the word is only used atomically.
     let landed = unsafe { sync::word(&raw mut (*relay.state.at(0)).landed) };
-    link.wait_for(landed, super::relay_move::landing(link.epoch, round), peer)
+    link.wait_for(landed, landing(link.epoch, round), peer)
 }
 
 /// The weight of a row that has come back by itself, unless all the slots that name it are dropped.

@@ -1,58 +1,88 @@
 //! The steps on either side of a transfer between nodes: pack or collect before it, and land after.
+//!
+//! A rank on the CPU sends nothing once it has failed, so its rounds need no failure word.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 
 use super::count::{Routing, count_for};
 use super::link::{Link, Outcome};
-use super::relay_pool::{list_relayed, round_rows, scatter};
-use super::relay_sort::routing_message;
+use super::relay::{RoundMessage, RoutingMessage, all_chunks, landing};
+use super::relay_sort::list;
 use super::sum::sum_rows;
 use super::{slice, slice_mut};
 use crate::model::Route;
 use crate::model::abi::*;
 use crate::system::sync;
 
-/// What [`RelayState::landed`] reaches once a round of the call has landed.
-pub fn landing(epoch: u64, round: u32) -> u64 {
-    epoch * u64::from(ROUNDS) - u64::from(ROUNDS - 1 - round)
-}
-
-/// The relayed ranks that are not masked. The messages of the others may hold anything.
-unsafe fn present_sources(link: &Link, args: &RelayArgs) -> impl Iterator<Item = usize> {
+/// The relayed ranks that are not masked, with their messages. Those of the others may hold anything.
+unsafe fn present_sources(link: &Link, args: &RelayArgs) -> impl Iterator<Item = (usize, usize)> {
     // SAFETY: the caller's promise.
     let relayed = unsafe { slice(args.relay.relayed, 0, args.relay.relayed_count as usize) };
-    (0..relayed.len()).filter(|&source| !link.is_masked(relayed[source] as usize))
+    let homes = relayed.iter().map(|&home| home as usize);
+    (homes.zip(link.window.nodes as usize - 1..)).filter(|&(home, _)| !link.is_masked(home))
 }
 
-/// This round's part of a message of `rows`.
-fn this_round(args: &RelayArgs, rows: u32) -> Range<usize> {
-    let first = (args.round * args.relay.round_rows) as usize;
-    first..(rows as usize).min(first + args.relay.round_rows as usize)
+/// This round of a message, and each of its rows with a slot of that.
+unsafe fn this_round(
+    args: &RelayArgs,
+    buffers: Ptr<u8>,
+    message: usize,
+) -> (RoundMessage, impl Iterator<Item = (usize, usize)>) {
+    let (relay, list) = (&args.relay, message * args.call.window.stride as usize);
+    // SAFETY: the caller's promise, and the message has been listed.
+    unsafe {
+        let round = RoundMessage::new(
+            &args.call,
+            relay,
+            (buffers, message),
+            relay.round,
+            args.exact != 0,
+        );
+        let rows = round.rows.clone();
+        (
+            round,
+            rows.map(move |row| (row, *relay.lists.at(list + row) as usize)),
+        )
+    }
+}
+
+/// Gives each row of this round and its scales, as they lie in a message and in `home`'s outbox.
+unsafe fn for_each_part(
+    link: &Link,
+    args: &RelayArgs,
+    (buffers, message): (Ptr<u8>, usize),
+    home: usize,
+    copy: impl Fn(&mut [u8], &mut [u8]),
+) {
+    let (window, row_bytes) = (link.window, args.call.row_bytes as usize);
+    let outbox = link.part::<u8>(home, window.shared.outbox);
+    let scales = (
+        row_bytes,
+        window.ring_tokens as usize * row_bytes,
+        4 * args.scale_words as usize,
+    );
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (round, rows) = this_round(args, buffers, message);
+        for (row, entry) in rows {
+            let place = link.place_of(entry / args.call.plan.top_k as usize);
+            for (in_row, in_outbox, bytes) in [(0, 0, row_bytes), scales] {
+                copy(
+                    slice_mut(round.row(row), in_row, bytes),
+                    slice_mut(outbox, in_outbox + place * bytes, bytes),
+                );
+            }
+        }
+    }
 }
 
 /// # Safety
 /// As for [`super::run`].
 pub unsafe fn pack(link: &Link, args: &RelayArgs) -> Outcome {
-    let (window, relay) = (link.window, &args.relay);
-    let (row_bytes, scale_bytes) = (args.call.row_bytes as usize, 4 * args.scale_words as usize);
-    let outbox = link.part::<u8>(link.rank, window.shared.outbox);
-    let parts = [
-        (0, row_bytes),
-        (window.max_tokens as usize * row_bytes, scale_bytes),
-    ];
-    for message in 0..window.nodes as usize - 1 {
-        let rows_at = message * relay.rows_bytes as usize;
+    for message in 0..link.window.nodes as usize - 1 {
+        let copy = |packed: &mut [u8], held: &mut [u8]| packed.copy_from_slice(held);
         // SAFETY: the caller's promise. The side stream reads these rows only after this step.
-        unsafe {
-            for row in this_round(args, (*relay.sizes.at(message)).tokens) {
-                let token = *relay.lists.at(message * window.stride as usize + row) as usize;
-                for (start, bytes) in parts {
-                    slice_mut(relay.outgoing, rows_at + start + row * bytes, bytes)
-                        .copy_from_slice(slice(outbox, start + token * bytes, bytes));
-                }
-            }
-        }
+        unsafe { for_each_part(link, args, (args.relay.outgoing, message), link.rank, copy) };
     }
     Ok(())
 }
@@ -62,38 +92,30 @@ pub unsafe fn pack(link: &Link, args: &RelayArgs) -> Outcome {
 /// # Safety
 /// As for [`super::run`].
 pub unsafe fn collect(link: &Link, args: &RelayArgs) -> Outcome {
-    let (window, relay, plan) = (link.window, &args.relay, &args.call.plan);
+    let (shared, plan) = (&link.window.shared, &args.call.plan);
     let (top_k, row_bytes) = (plan.top_k as usize, args.call.row_bytes as usize);
-    let (mut rows, mut terms) = (Vec::new(), Vec::new());
-    // SAFETY: the caller's promise.
-    for source in unsafe { present_sources(link, args) } {
-        let message = window.nodes as usize - 1 + source;
-        // SAFETY: the caller's promise. A buffer is read after its flag, and stays until the call ends.
-        unsafe {
-            let (home, size) = (*relay.relayed.at(source) as usize, *relay.sizes.at(message));
-            let route = |entry| Route(*routing_message(args, message).1.at(entry));
+    let mut terms = Vec::new();
+    // SAFETY: the caller's promise. A buffer is read after its flag, and stays until this rank has
+    // passed its chunk.
+    unsafe {
+        for (home, message) in present_sources(link, args) {
+            let routing = RoutingMessage::new(args, message);
+            let route = |entry| Route(*routing.routes.at(entry));
             let await_row = |entry: usize, place: usize| {
                 let (token, rank) = (entry / top_k, route(entry).rank());
                 let start = (link.place_of(token) * args.buffers as usize + place) * row_bytes;
-                let buffers = link.part::<u8>(home, window.shared.returns);
+                let buffers = link.part::<u8>(home, shared.returns);
                 (link.wait_for_returned(home, rank, token))
                     .map(|()| slice(buffers, start, row_bytes))
             };
-            let entry_of = |row| match args.exact {
-                0 => row * top_k,
-                _ => *relay.lists.at(source * window.stride as usize + row) as usize,
-            };
-            rows.clear();
-            match window.has_pool() {
-                true => rows.extend(round_rows(args, message)),
-                false => rows.extend(
-                    this_round(args, size.travelling(args.exact != 0))
-                        .map(|row| (row, entry_of(row))),
-                ),
-            }
-            for &(row, entry) in &rows {
-                let start = source * relay.return_bytes as usize + row * row_bytes;
-                let out = slice_mut(relay.outgoing, start, row_bytes);
+            let (round, rows) = this_round(args, args.relay.outgoing, message);
+            for (row, entry) in rows {
+                let out = slice_mut(round.row(row), 0, row_bytes);
+                let entries = entry / top_k * top_k..(entry / top_k + 1) * top_k;
+                let firsts = entries
+                    .clone()
+                    .filter(|&entry| route(entry).is_first(args.weighs != 0));
+                terms.clear();
                 if args.exact != 0 {
                     let place = if plan.grouped() {
                         entry % top_k
@@ -101,24 +123,26 @@ pub unsafe fn collect(link: &Link, args: &RelayArgs) -> Outcome {
                         route(entry).place()
                     };
                     out.copy_from_slice(await_row(entry, place)?);
-                    continue;
-                }
-                let entries = entry / top_k * top_k..(entry / top_k + 1) * top_k;
-                terms.clear();
-                if args.weighs != 0 {
-                    for entry in entries.filter(|&entry| route(entry).is_first(true)) {
-                        let row = await_row(entry, entry % top_k)?;
-                        let weight = *routing_message(args, message).2.at(entry);
+                } else if args.weighs != 0 {
+                    for entry in firsts {
+                        let (row, weight) =
+                            (await_row(entry, entry % top_k)?, *routing.weights.at(entry));
                         terms.extend((weight.to_bits() != NO_WEIGHT).then_some((row, weight)));
                     }
                 } else {
-                    let firsts = entries.filter(|&entry| route(entry).is_first(false));
                     terms.resize(firsts.clone().count(), (&[][..], 1.0));
                     for entry in firsts {
                         terms[route(entry).place()].0 = await_row(entry, route(entry).place())?;
                     }
                 }
-                sum_rows(args.row_type, &[], &terms, out);
+                if args.exact == 0 {
+                    sum_rows(args.row_type, &[], &terms, out);
+                }
+                let has_come =
+                    |&other: &usize| args.exact == 0 || route(other).rank() == route(entry).rank();
+                for entry in entries.filter(|_| args.has_gradients != 0).filter(has_come) {
+                    *round.gradient(entry).at(0) = *link.part(home, shared.gradients).at(entry);
+                }
             }
         }
     }
@@ -129,20 +153,25 @@ pub unsafe fn collect(link: &Link, args: &RelayArgs) -> Outcome {
 /// As for [`super::run`].
 pub unsafe fn land(link: &Link, args: &RelayArgs) -> Outcome {
     let relay = &args.relay;
-    // SAFETY: the caller's promise. The transfer has ended, and `landed` is only used atomically.
+    // SAFETY: the caller's promise. The transfer has ended, this rank's own send has waited for the
+    // readers, and `landed` is only used atomically.
     unsafe {
-        present_sources(link, args).try_for_each(|source| land_for(link, args, source))?;
-        if link.combining && args.has_round != 0 {
-            let failures = slice(relay.failures, 0, link.window.nodes as usize - 1);
-            // A masked rank may write its word at any time, and a failed one sends no rows over libfabric.
-            let vouches = link.window.dead_ranks == DeadRanks::Fail;
-            if let Some(&failure) = failures.iter().find(|&&failure| failure != 0 && vouches) {
-                return Err(link.spread(failure));
+        for (home, message) in present_sources(link, args) {
+            if args.has_routing != 0 {
+                land_routing(link, args, home, message);
             }
-            let round = if args.is_last != 0 || link.window.has_pool() {
-                ROUNDS - 1
+            if args.has_round != 0 && !link.combining {
+                let copy = |packed: &mut [u8], held: &mut [u8]| held.copy_from_slice(packed);
+                for_each_part(link, args, (relay.incoming, message), home, copy);
+                (relay.rounds.chunks_of(relay.round, all_chunks(link.window)))
+                    .for_each(|chunk| link.flag_published(home, chunk));
+            }
+        }
+        if link.combining && args.has_round != 0 {
+            let round = if args.is_last != 0 {
+                ROUNDS
             } else {
-                args.round
+                relay.round
             };
             sync::word(&raw mut (*relay.state.at(0)).landed)
                 .store(landing(link.epoch, round), Release);
@@ -152,39 +181,29 @@ pub unsafe fn land(link: &Link, args: &RelayArgs) -> Outcome {
     Ok(())
 }
 
-/// Does for a relayed rank what count and publish do for a rank of this node.
-unsafe fn land_for(link: &Link, args: &RelayArgs, source: usize) -> Outcome {
-    let (window, relay) = (link.window, &args.relay);
-    let message = window.nodes as usize - 1 + source;
-    let (head, routes, weights) = routing_message(args, message);
-    // SAFETY: the caller's promise. This rank's own send has waited for the readers.
+/// Does for a relayed rank what count does for a rank of this node.
+unsafe fn land_routing(link: &Link, args: &RelayArgs, home: usize, message: usize) {
+    let routing = RoutingMessage::new(args, message);
+    // SAFETY: the caller's promise.
     unsafe {
-        let (home, mut head) = (*relay.relayed.at(source) as usize, *head.at(0));
-        let tokens = head.header.tokens.min(window.max_tokens);
-        if args.has_routing != 0 {
-            head.header.tokens = tokens;
-            link.send_header(home, link.mixed_with_epoch(head.header));
-        }
-        if args.has_routing != 0 && !link.combining && !window.has_pool() {
-            let rows = head.rows;
-            *relay.sizes.at(message) = MessageSize { tokens, rows };
-        }
-        if args.has_routing != 0 && args.call.is_fresh() {
+        let header = link.mixed_with_epoch((*routing.head.at(0)).header);
+        let tokens = header.tokens.min(link.window.max_tokens);
+        link.send_header(home, Header { tokens, ..header });
+        if args.call.is_fresh() {
             let entries = (tokens * args.call.plan.top_k) as usize;
-            let (routes, weights) = (slice(routes, 0, entries), slice(weights, 0, entries));
+            let (routes, weights) = (
+                slice(routing.routes, 0, entries),
+                slice(routing.weights, 0, entries),
+            );
             Routing::of(link, home).write(0, routes, weights);
             count_for(link, &args.call.plan, home, tokens);
-            if window.has_pool() {
-                list_relayed(link, args, message, tokens);
-            }
-        }
-        if args.has_round != 0 && !link.combining && window.has_pool() {
-            scatter(link, args, source, home);
-        } else if args.has_round != 0 && !link.combining {
-            for token in this_round(args, tokens).step_by(CHUNK as usize) {
-                link.flag_published(home, token / CHUNK as usize);
-            }
+            list(
+                link,
+                args,
+                message,
+                slice(Ptr::new(routing.routes.0), 0, entries),
+                args.relay.node,
+            );
         }
     }
-    Ok(())
 }

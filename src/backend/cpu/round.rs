@@ -1,7 +1,6 @@
 //! A node's own steps in a call that passes through the relays' pools. Round `r` has the same chunks
 //! of every rank, so the rings and their credits serve relayed ranks as they do the node's own.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Release;
 
 use super::gather::{end_gather, gather_chunk};
@@ -11,28 +10,25 @@ use super::publish::publish_chunk;
 use super::reduce::reduce_tokens;
 use super::ring::chunk_tokens;
 use super::slots::all_chunks;
-use crate::backend::{RoundStep, SendHalf};
+use crate::backend::SendHalf;
 use crate::model::abi::*;
-
-pub fn round_chunks(args: &RelayArgs) -> Range<usize> {
-    let each = (args.call.window.round_tokens() / CHUNK) as usize;
-    args.round as usize * each..(args.round as usize + 1) * each
-}
 
 /// # Safety
 /// As for [`super::run`].
-pub unsafe fn run(link: &Link, step: RoundStep, rows: SendHalf, args: &RelayArgs) -> Outcome {
-    let mut chunks = round_chunks(args);
+pub unsafe fn run(link: &Link, rows: SendHalf, relay: &RelayParts) -> Outcome {
+    let mut chunks = relay
+        .rounds
+        .chunks_of(relay.round, super::relay::all_chunks(link.window));
     // SAFETY: the caller's promise.
     unsafe {
-        match (step, rows) {
-            (RoundStep::Begin, _) => return begin(link, &args.call),
-            (RoundStep::Send, _) => chunks.try_for_each(|chunk| send(link, rows, args, chunk))?,
+        match (relay.step, rows) {
+            (RoundStep::Begin, _) => return begin(link, rows.call()),
+            (RoundStep::Send, _) => chunks.try_for_each(|chunk| send(link, rows, chunk))?,
             (RoundStep::Receive, _) => {
-                chunks.try_for_each(|chunk| receive(link, rows, args, chunk))?
+                chunks.try_for_each(|chunk| receive(link, rows, relay, chunk))?
             }
             (RoundStep::End, SendHalf::Dispatch(dispatch)) => end_gather(link, dispatch),
-            (RoundStep::End, SendHalf::Combine(_)) => link.end_receive(&args.call),
+            (RoundStep::End, SendHalf::Combine(_)) => link.end_receive(rows.call()),
         }
     }
     Ok(())
@@ -50,13 +46,13 @@ fn begin(link: &Link, call: &Call) -> Outcome {
     link.check_capacity(call)
 }
 
-unsafe fn send(link: &Link, rows: SendHalf, args: &RelayArgs, chunk: usize) -> Outcome {
+unsafe fn send(link: &Link, rows: SendHalf, chunk: usize) -> Outcome {
     // Even with nothing of its own to send, a relay is about to write this chunk of its areas.
     (link.neighbours()).try_for_each(|reader| link.wait_for_credit(reader, chunk))?;
-    let is_own = !chunk_tokens(chunk, args.call.header.tokens).is_empty();
+    let is_own = !chunk_tokens(chunk, rows.call().header.tokens).is_empty();
     // SAFETY: the caller's promise.
     unsafe {
-        let has_arrivals = all_chunks(&args.call.plan).contains(&chunk);
+        let has_arrivals = all_chunks(&rows.call().plan).contains(&chunk);
         match rows {
             SendHalf::Dispatch(dispatch) if is_own => publish_chunk(link, dispatch, chunk),
             SendHalf::Combine(combine) if has_arrivals => give_chunk(link, combine, chunk),
@@ -65,15 +61,15 @@ unsafe fn send(link: &Link, rows: SendHalf, args: &RelayArgs, chunk: usize) -> O
     }
 }
 
-unsafe fn receive(link: &Link, rows: SendHalf, args: &RelayArgs, chunk: usize) -> Outcome {
-    let own = chunk_tokens(chunk, args.call.header.tokens);
+unsafe fn receive(link: &Link, rows: SendHalf, relay: &RelayParts, chunk: usize) -> Outcome {
+    let own = chunk_tokens(chunk, rows.call().header.tokens);
     // SAFETY: the caller's promise.
     unsafe {
-        let has_arrivals = all_chunks(&args.call.plan).contains(&chunk);
+        let has_arrivals = all_chunks(&rows.call().plan).contains(&chunk);
         match rows {
             SendHalf::Dispatch(dispatch) if has_arrivals => gather_chunk(link, dispatch, chunk)?,
             SendHalf::Dispatch(_) => {}
-            SendHalf::Combine(combine) => reduce_tokens(link, combine, &args.relay, own)?,
+            SendHalf::Combine(combine) => reduce_tokens(link, combine, relay, own)?,
         }
     }
     link.give_credit(chunk, usize::MAX);

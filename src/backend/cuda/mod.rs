@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE;
 use cudarc::driver::{CudaContext, CudaStream};
 use strum::IntoEnumIterator;
 
-use super::{RelayStep, Work};
+use super::{RelayStep, SendHalf, Work};
 use crate::device::Context as _;
 use crate::device::kernels::{LoadedKernel, image};
 use crate::model::Result;
@@ -69,13 +69,13 @@ impl Launcher {
         let chunks = window.max_tokens.div_ceil(CHUNK);
         let ranges = tokens.div_ceil(CHUNK).min(COUNT_RANGES);
         // A kernel has work for at most `useful` blocks.
-        let launch = |kernel: Kernel, variant: u32, useful: u32| {
+        let launch_with = |kernel: Kernel, variant: u32, useful: u32, args| {
             let loaded = match &self.kernels[kernel as usize][..] {
                 [only] => only,
                 variants => &variants[variant as usize],
             };
             let sms = match kernel {
-                RelayCollect | RelayLand => path.sms.1,
+                RelayCollect | RelayPost | RelayLand => path.sms.1,
                 _ => path.sms.0,
             };
             let to_count = || count_bytes(window.experts, window.ranks);
@@ -98,6 +98,7 @@ impl Launcher {
             // SAFETY: the caller's promise, and the context is current.
             unsafe { loaded.launch(stream, grid, shared_bytes, args) }
         };
+        let launch = |kernel, variant, useful| launch_with(kernel, variant, useful, args);
         let launched = stream.context().bind_to_thread().and_then(|()| match work {
             Work::Count(_) => launch(Count, 0, ranges),
             Work::Unpack(_) => launch(Unpack, 0, window.ranks),
@@ -133,7 +134,23 @@ impl Launcher {
             Work::SettleAbsent(_) => launch(SettleAbsent, 0, 1),
             Work::ZeroAbsent(_) => launch(ZeroAbsent, 0, window.max_tokens),
             Work::Mask(_) => launch(MaskOrRead, 0, 1),
-            Work::Round(..) => unreachable!("set-up gives a GPU no pool"),
+            Work::Round(rows, &relay) => {
+                let useful = match relay.step {
+                    RoundStep::Send | RoundStep::Receive => all_tokens,
+                    RoundStep::Begin if matches!(rows, SendHalf::Dispatch(_)) => all_tokens,
+                    RoundStep::Begin | RoundStep::End => 1,
+                };
+                match rows {
+                    SendHalf::Dispatch(&dispatch) => {
+                        let args = RoundArgs { dispatch, relay };
+                        launch_with(send, 0, useful, (&raw const args).cast())
+                    }
+                    SendHalf::Combine(&combine) => {
+                        let args = ReduceArgs { combine, relay };
+                        launch_with(send, combine.row_type, useful, (&raw const args).cast())
+                    }
+                }
+            }
             Work::Balance(_) | Work::Copies(_) => unreachable!("a GPU is refused copies"),
             Work::Relay(step, args) => {
                 let relayed = args.relay.relayed_count;
@@ -142,7 +159,11 @@ impl Launcher {
                     RelayStep::Sort => (RelaySort, window.nodes - 1 + relayed),
                     RelayStep::Pack => (RelayPack, tokens),
                     RelayStep::Collect => (RelayCollect, relayed * window.max_tokens),
-                    RelayStep::Land => (RelayLand, relayed),
+                    RelayStep::Post => (RelayPost, 1),
+                    RelayStep::Land if args.has_round != 0 && args.call.kind() != CALL_COMBINE => {
+                        (RelayLand, relayed * window.max_tokens)
+                    }
+                    RelayStep::Land => (RelayLand, relayed * args.has_routing),
                 };
                 launch(kernel, args.row_type, useful)
             }

@@ -3,7 +3,6 @@
 pub mod fabric;
 pub mod nccl;
 mod nccl_options;
-mod staging;
 pub mod threads;
 
 use crate::device::Device;
@@ -21,8 +20,8 @@ pub fn choose(config: &Config, group: &Group, device: &Device) -> Result<Option<
         config.dead_ranks == DeadRanks::Fail
             || group.topology().nodes() == 1
             || network == Some(Network::Fabric),
-        "Config::mask_dead_ranks needs one node, or CPU ranks over libfabric, and the ranks are on {nodes}.\n\
-         Across nodes, the survivors make a new exchange: see Group::without."
+        "Config::mask_dead_ranks needs one node, or libfabric, and the ranks are on {nodes}.\n\
+         Set FERRY_NETWORK=fabric, or have the survivors make a new exchange: see Group::without."
     );
     Ok(network)
 }
@@ -31,10 +30,7 @@ fn suitable(asked: Option<Network>, group: &Group, device: &Device) -> Result<Op
     let cure = "Unset FERRY_NETWORK, and leave out Config::network.";
     match (device, resolve_network(asked)?) {
         _ if group.topology().nodes() == 1 => Ok(None),
-        (Device::Cuda(_), Some(Network::Fabric)) => Err(invalid!(
-            "libfabric carries the rows of CPU ranks only.\n{cure}"
-        )),
-        (Device::Cuda(_), _) => Ok(Some(Network::Nccl)),
+        (Device::Cuda(_), asked) => Ok(asked.or(Some(Network::Nccl))),
         (Device::Cpu, Some(Network::Nccl)) => {
             Err(invalid!("NCCL carries the rows of GPUs only.\n{cure}"))
         }

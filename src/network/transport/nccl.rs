@@ -1,14 +1,12 @@
 //! The transport between GPUs.
 
 use std::fs;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 use nccl_sys::{Communicator, Library, UniqueId};
 
 use super::nccl_options;
-use super::staging::Staging;
 use super::{Transfer, Transport};
 use crate::device::{Context as _, Device};
 use crate::group::Stage;
@@ -20,8 +18,6 @@ use crate::system::{Deadline, info, lock, variable, warn_once};
 struct Nccl {
     /// `None` once it has ended.
     communicator: Mutex<Option<Communicator>>,
-    /// For a window in host memory. It outlives the communicator.
-    staging: Option<Staging>,
     context: Arc<CudaContext>,
     info: TransportInfo,
 }
@@ -31,14 +27,12 @@ fn failed(error: nccl_sys::Error) -> Error {
     Error::Network(error.to_string())
 }
 
-/// Every rank must call this for each of its `tracks`, with a side stream on its GPU. `host_window` has
-/// the addresses of this rank's window, if that lies in host memory.
+/// Every rank must call this for each of its `tracks`, with a side stream on its GPU.
 pub fn connect(
     stage: &Stage,
     side: &SideStream,
     layout: &MessageLayout,
     tracks: usize,
-    host_window: Option<Range<u64>>,
 ) -> Result<Arc<dyn Transport>> {
     let (rank, ranks) = (stage.group.rank(), stage.group.ranks());
     let open = || -> Result<_> {
@@ -46,13 +40,11 @@ pub fn connect(
         let id = (rank == 0)
             .then(|| UniqueId::new(library).map_err(failed))
             .transpose()?;
-        let staging = host_window.map(|window| Staging::new(&side.device(), window, layout));
-        Ok((library, staging.transpose()?, id.map(|id| id.0.to_vec())))
+        Ok((library, id.map(|id| id.0.to_vec())))
     };
     let (provider, proviso) = nccl_options::provider(&variable, has_rdma_device());
     let is_sockets = provider.eq_ignore_ascii_case("socket");
-    let ((library, staging, _), reports) =
-        stage.share(open(), |(_, _, id)| (id.clone(), is_sockets))?;
+    let ((library, _), reports) = stage.share(open(), |(_, id)| (id.clone(), is_sockets))?;
     let (release, file) = (library.version(), library.found().library.display());
     info(format_args!(
         "rank {rank} reaches other nodes by NCCL {release} at {file}, over {provider}, {proviso}."
@@ -85,9 +77,8 @@ pub fn connect(
             info: TransportInfo {
                 name: Network::Nccl.to_string(),
                 provider,
-                staged: is_sockets || staging.is_some(),
+                staged: is_sockets,
             },
-            staging,
             context,
         };
         nccl.warm_up(side, layout, Deadline::after(stage.timeout))?;
@@ -142,21 +133,12 @@ impl Transport for Nccl {
     ) -> Result<()> {
         if let (Device::Cuda(stream), Some(communicator)) = (side, &mut *lock(&self.communicator)) {
             self.context.bind_to_thread().doing("calling NCCL")?;
-            let mut swap = |transfers: &[Transfer]| {
-                let transfers = &Vec::from_iter(transfers.iter().map(for_nccl));
-                // SAFETY: the caller's promise, and the stream is on the communicator's GPU.
-                unsafe {
-                    communicator.send_and_receive(transfers, stream.cu_stream().cast(), has_failed)
-                }
-                .map_err(failed)
-            };
-            match &self.staging {
-                // SAFETY: the caller's promise, and a track has one side stream.
-                Some(staging) if side.is_capturing() => unsafe {
-                    staging.swap(side, transfers, swap)?
-                },
-                _ => swap(transfers)?,
+            let transfers = &Vec::from_iter(transfers.iter().map(for_nccl));
+            // SAFETY: the caller's promise, and the stream is on the communicator's GPU.
+            unsafe {
+                communicator.send_and_receive(transfers, stream.cu_stream().cast(), has_failed)
             }
+            .map_err(failed)?;
         }
         Ok(())
     }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::mask::Mask;
 use crate::model::abi::*;
-use crate::model::header::WINDOW_SHAPE;
 use crate::model::{Failure, LiveStatus, header};
 
 /// One track's [`Status`].
@@ -15,8 +14,9 @@ pub struct Progress {
     pub begun: u64,
     pub landed: u64,
     pub streamed: u64,
-    /// The first words of the header of the call that it has begun, unless it was just writing them.
-    pub header: Option<[u32; 3]>,
+    /// The first words of the header of the call that it has begun and its window's shape, unless it
+    /// was just writing them. Where those differ, so do the messages that would carry the headers.
+    pub header: Option<[u32; 4]>,
     pub withdrawal: u64,
 }
 
@@ -33,7 +33,13 @@ impl Progress {
         // A rank leaves after its last call has begun, so the withdrawal is read first.
         let withdrawal = status.withdrawal.load(Acquire);
         let (landed, begun) = (status.landed.load(Acquire), status.begun.load(Acquire));
-        let words = [&status.refusals, &status.form, &status.shape].map(|word| word.load(Acquire));
+        let words = [
+            &status.refusals,
+            &status.form,
+            &status.shape,
+            &status.window_shape,
+        ]
+        .map(|word| word.load(Acquire));
         let is_whole = words.iter().all(|word| word >> 32 == begun & 0xffff_ffff);
         Self {
             begun,
@@ -55,7 +61,7 @@ impl Progress {
 
     /// The step that a late rank owes this one.
     pub fn step(&self) -> u32 {
-        let [_, form, _] = self.header.unwrap_or_default();
+        let [_, form, ..] = self.header.unwrap_or_default();
         let step = match form & CALL_MASK {
             CALL_COMBINE => STEP_GIVE_BACK,
             _ => STEP_PUBLISH,
@@ -83,18 +89,9 @@ impl Progress {
         Some(Failure::between(
             rank,
             peer,
-            header::compare(&as_header(ours), &as_header(theirs))?,
+            header::compare(&ours, &theirs)?,
         ))
     }
-}
-
-fn as_header([refusals, form, shape]: [u32; 3]) -> [u32; 4] {
-    [
-        refusals,
-        WINDOW_SHAPE.clear(form),
-        shape,
-        WINDOW_SHAPE.read(form),
-    ]
 }
 
 /// The rank at fault after a roll call, given the stage that each says it is at.
@@ -127,7 +124,7 @@ mod tests {
             begun,
             landed: 0,
             streamed: 0,
-            header: Some([refusals, kind, 0]),
+            header: Some([refusals, kind, 0, 0]),
             withdrawal,
         };
         let cases = [

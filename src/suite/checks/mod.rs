@@ -127,8 +127,6 @@ macro_rules! __list_checks {
                 reshaping::reserved_bytes_serve_a_shape_of_any_size_with_or_without_masking,
                 reshaping::ranks_in_different_shapes_are_all_told,
                 reshaping::a_shape_that_does_not_fit_is_refused_and_changes_nothing,
-            }
-            [Requirement::Together, Requirement::Streaming] [on_one_node on_nodes] {
                 rings::any_call_streams_between_ranks_of_any_tokens_and_speed,
                 rings::all_tokens_may_stream_to_one_rank_or_to_none,
                 rings::an_old_plan_streams_through_a_later_window,

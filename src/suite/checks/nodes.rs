@@ -54,14 +54,6 @@ pub fn what_cannot_stream_between_nodes_is_refused_with_its_cause(rig: &Rig) -> 
     rig.launch(|rank| {
         let least = smallest_cap(&whole, rank.group.topology());
         let capped = |bytes| set_up(rank, &whole.clone().max_window_bytes(bytes));
-        if rig.machine.is_cuda() {
-            let longer = whole.clone().dispatch_bytes(3 * rig.shape().hidden);
-            refused(
-                set_up(rank, &whole)?.reshape(&longer),
-                &["GPU", "reserved_bytes"],
-            )?;
-            return refused(capped(least), &["GPU", "max_window_bytes"]);
-        }
         refused(capped(least - 1), &["max_window_bytes", &least.to_string()])?;
         let (mut streaming, mut holding) = (capped(least)?, set_up(rank, &whole)?);
         let mut trip = RoundTrip::new(rank, &streaming, &rounds[0], Calls::Whole)?;
@@ -70,12 +62,10 @@ pub fn what_cannot_stream_between_nodes_is_refused_with_its_cause(rig: &Rig) -> 
             streaming.send_combine(trip.outputs.combine(), &trip.plan),
             &["halves"],
         )?;
-        refused(
-            holding.combine(trip.outputs.combine(), &trip.plan),
-            &["plan", "stream"],
-        )?;
-        trip.combine(&mut streaming)?;
-        trip.check(&mut streaming)?;
+        for exchange in [&mut holding, &mut streaming] {
+            trip.combine(exchange)?;
+            trip.check(exchange)?;
+        }
         rank.barrier()
     })
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use ferry_ep::reference::Row;
 use ferry_ep::{Dtype, Tensor};
 
 use crate::suite::rig::{Calls, LAYOUTS, Rig, RoundBuilder, RoundTrip, set_up, trips};
@@ -42,10 +41,7 @@ pub fn a_plan_says_where_each_row_came_from(rig: &Rig) -> Result<()> {
                 [row, it.homes[slot / top_k], it.tokens[slot / top_k]].map(|at| at as usize)
             });
             let rows = &round.expected(rank.index).rows;
-            let near = rank.group.topology().neighbours(rank.index);
-            let token = |row: &Row| near.contains(&row.source).then_some(row.token);
-            let due =
-                (rows.iter()).map(|row| [row.index, row.source, token(row).unwrap_or(usize::MAX)]);
+            let due = rows.iter().map(|row| [row.index, row.source, row.token]);
             ensure!(
                 BTreeSet::from_iter(found).into_iter().eq(due),
                 "a row has another origin"

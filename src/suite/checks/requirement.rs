@@ -9,8 +9,6 @@ pub enum Requirement {
     Together,
     OneNode,
     SeveralNodes,
-    /// Rows can stream through a window.
-    Streaming,
     Masking,
     /// Experts can have copies.
     Copies,
@@ -26,7 +24,6 @@ impl Requirement {
             Self::Together => rig.schedule == Schedule::Together,
             Self::OneNode => !rig.spans_nodes(),
             Self::SeveralNodes => rig.spans_nodes(),
-            Self::Streaming => !(rig.spans_nodes() && rig.machine.is_cuda()),
             Self::Masking => rig.can_mask(),
             Self::Copies => !rig.machine.is_cuda(),
             Self::OwnExchanges => !rig.reuses_exchanges(),
@@ -40,7 +37,6 @@ impl Requirement {
             Self::Together => "--schedule together",
             Self::OneNode => "one node",
             Self::SeveralNodes => "several nodes",
-            Self::Streaming => "one node or the CPU",
             Self::Masking => "one node or libfabric",
             Self::Copies => "the CPU",
             Self::OwnExchanges => "--full",

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use ferry_ep::{Config, Error, MAX_EXPERTS};
 
-use super::graphs::same_shapes;
+use super::graphs::{recordable, same_shapes};
 use crate::harness::Round;
 use crate::suite::rig::{
     Calls, LAYOUTS, Recording, Rig, RoundBuilder, RoundTrip, failure, refused, run_rounds, trips,
@@ -118,7 +118,7 @@ pub fn reserved_bytes_serve_a_shape_of_any_size_with_or_without_masking(rig: &Ri
 }
 
 pub fn a_graph_keeps_the_shape_that_it_was_captured_in(rig: &Rig) -> Result<()> {
-    let rig = &rig.with_ranks(3);
+    let rig = &recordable(&rig.with_ranks(3));
     let replayed = rig.build(same_shapes(rig, LAYOUTS[2], &rig.tokens(0), 3))?;
     let called = rounds_of(rig, [1024, 3, 900], 1)?;
     rig.run(&roomy(rig), |rank, exchange| {

@@ -7,7 +7,7 @@
 
 enum { SUCCESS, INVALID_IMAGE = 200, NO_BINARY_FOR_GPU = 209 };
 enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR };
-enum { SHARED_MEMORY = 97, CAN_EXPORT = 103, CAN_RDMA = 110 };
+enum { SHARED_MEMORY = 97, CAN_EXPORT = 103 };
 
 static int cards[4], count, fatbin, compiled;
 static __thread void* current;
@@ -35,7 +35,6 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
            : attribute == MULTIPROCESSOR_COUNT ? 132
            : attribute == SHARED_MEMORY        ? 227 << 10
            : attribute == CAN_EXPORT           ? !refuses("export")
-           : attribute == CAN_RDMA             ? !refuses("rdma")
                                                : 0;
   return SUCCESS;
 }

@@ -1,7 +1,7 @@
 // The mock driver, with all that set-up needs. Device memory is the host's, and no kernel runs.
-// $MOCK_REFUSES may also be "export", "rdma", or "import", as under a device cgroup; or for
+// $MOCK_REFUSES may also be "export" or "import", as under a device cgroup; or for
 // GPU 2 "fabric", or "fabric-import", as without an IMEX channel.
-// Each window is noted in $MOCK_CALLS, and each kernel in $MOCK_LAUNCHES.
+// Each window that is mapped by a fabric handle is noted in $MOCK_CALLS, and each kernel in $MOCK_LAUNCHES.
 
 #define _GNU_SOURCE
 #include "cuda.c"
@@ -13,8 +13,6 @@ enum { FABRIC = 8, HANDLE_BYTES = 64 };
 
 typedef struct {
   int type, handle_types, location[2];
-  void* windows_metadata;
-  unsigned char compression, rdma_capable;
 } Properties;
 
 #define DOES_NOTHING(name) \
@@ -85,12 +83,9 @@ int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) {
 static int own_gpu(void) { return (int*)current - cards; }
 
 int cuMemCreate(long* handle, size_t bytes, Properties* properties) {
-  if (properties->rdma_capable && refuses("rdma")) return INVALID_VALUE;
   if (properties->handle_types == FABRIC && refuses("fabric") && own_gpu() == 2)
     return NOT_PERMITTED;
-  FILE* file = fopen(getenv("MOCK_CALLS"), "a");
-  fprintf(file, "window rdma %d\n", properties->rdma_capable);
-  return fclose(file), *handle = properties->handle_types, SUCCESS;
+  return *handle = properties->handle_types, SUCCESS;
 }
 // Every byte of a fabric handle is a letter that names its GPU.
 int cuMemExportToShareableHandle(int* shared, long handle, int kind) {

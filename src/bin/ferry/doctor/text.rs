@@ -143,6 +143,9 @@ fn fabric(report: &Report, table: &mut Table) {
     }
     if let Some(error) = &report.fabric_error {
         table.row("libfabric", error);
-        table.row("", "Only CPU ranks on several nodes need it.");
+        table.row(
+            "",
+            "Only CPU ranks on several nodes, and FERRY_NETWORK=fabric, need it.",
+        );
     }
 }

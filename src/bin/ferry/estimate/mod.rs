@@ -102,7 +102,10 @@ pub fn run(args: &Args) -> Result<()> {
         }
     });
     progress.finish_and_clear();
-    let crossing = |source: usize, node: usize| traffic.crossing[source][node];
+    let crossing = |source: usize, node: usize| {
+        let (sizes, chunks) = &traffic.crossing[source][node];
+        (*sizes, &chunks[..])
+    };
     let network = (0..topology.ranks())
         .map(|rank| config.network_bytes(&topology, rank, crossing))
         .collect::<Result<Vec<_>, _>>()?;

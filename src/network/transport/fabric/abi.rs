@@ -4,12 +4,15 @@
 use std::ffi::{c_char, c_int, c_void};
 
 pub const API_VERSION: u32 = 1 << 16 | 9;
+/// The first in which an endpoint can be kept from calling CUDA.
+pub const GPU_API_VERSION: u32 = 1 << 16 | 18;
 
 pub const FI_RMA: u64 = 1 << 2;
 pub const FI_WRITE: u64 = 1 << 9;
 pub const FI_RECV: u64 = 1 << 10;
 pub const FI_TRANSMIT: u64 = 1 << 11;
 pub const FI_REMOTE_WRITE: u64 = 1 << 13;
+pub const FI_HMEM: u64 = 1 << 47;
 pub const FI_CONTEXT2: u64 = 1 << 52;
 pub const FI_CONTEXT: u64 = 1 << 59;
 
@@ -18,11 +21,16 @@ pub const FI_MR_VIRT_ADDR: c_int = 1 << 4;
 pub const FI_MR_ALLOCATED: c_int = 1 << 5;
 pub const FI_MR_PROV_KEY: c_int = 1 << 6;
 pub const FI_MR_ENDPOINT: c_int = 1 << 9;
+pub const FI_MR_HMEM: c_int = 1 << 10;
 
 pub const FI_EP_RDM: c_int = 3;
 pub const FI_THREAD_DOMAIN: c_int = 3;
 pub const FI_CQ_FORMAT_DATA: c_int = 3;
 pub const FI_ENABLE: c_int = 6;
+pub const FI_HMEM_CUDA: c_int = 1;
+pub const FI_BUS_PCI: c_int = 1;
+pub const FI_OPT_ENDPOINT: c_int = 0;
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 pub const FI_SOCKADDR_IN: u32 = 2;
 pub const FI_SOCKADDR_IN6: u32 = 3;
 pub const FI_EAVAIL: isize = 259;
@@ -44,6 +52,22 @@ pub struct Info {
     pub ep_attr: *mut EndpointAttr,
     pub domain_attr: *mut DomainAttr,
     pub fabric_attr: *mut FabricAttr,
+    pub nic: *const Nic,
+}
+
+#[repr(C)]
+pub struct Nic {
+    _unused: [Any; 4],
+    pub bus_attr: *const BusAttr,
+}
+
+#[repr(C)]
+pub struct BusAttr {
+    pub kind: c_int,
+    pub domain: u16,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
 }
 
 #[repr(C)]
@@ -110,10 +134,23 @@ pub struct DomainOps {
 
 #[repr(C)]
 pub struct MrOps {
-    _size: usize,
-    /// The domain, the bytes and their number, the access, an offset, a key and flags.
-    pub reg:
-        unsafe extern "C" fn(Any, Any, usize, u64, u64, u64, u64, *mut *mut Fid<Mr>, Any) -> c_int,
+    _unused: Skipped<3>,
+    pub regattr: unsafe extern "C" fn(Any, *const MrAttr, u64, *mut *mut Fid<Mr>) -> c_int,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct MrAttr {
+    /// The address of an `iovec`, and how many there are.
+    pub ranges: [usize; 2],
+    pub access: u64,
+    pub offset: u64,
+    pub requested_key: u64,
+    pub unused: [usize; 3],
+    pub iface: c_int,
+    pub device: u64,
+    /// With room for what later releases add.
+    pub rest: [usize; 8],
 }
 
 #[repr(C)]
@@ -174,10 +211,16 @@ pub struct Failure {
 
 #[repr(C)]
 pub struct Ep {
-    _ops: Any,
+    pub ops: &'static EpOps,
     pub cm: &'static CmOps,
     _msg: Any,
     pub rma: &'static RmaOps,
+}
+
+#[repr(C)]
+pub struct EpOps {
+    _unused: Skipped<3>,
+    pub setopt: unsafe extern "C" fn(Any, c_int, c_int, *const c_void, usize) -> c_int,
 }
 
 #[repr(C)]

@@ -11,12 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::model::{Error, MAX_RANKS, Result};
 use crate::network::transport::Transfer;
 
-/// The credits, the window and the buffers between nodes.
-pub const REGIONS: usize = 3;
+/// The credits, and the buffers between nodes.
+pub const REGIONS: usize = 2;
 /// No swap has more receives from one peer, and the next begins only when they have ended.
 const RING: u32 = 16;
 /// A credit is a region, an offset and a number of bytes.
 const WORDS: usize = 3;
+
+/// A card's share of a transfer is a multiple of this.
+const SHARE_ALIGN: usize = 16;
 
 const NUMBER_BITS: u32 = 20;
 const NUMBERS: u32 = (1 << NUMBER_BITS) - 1;
@@ -77,23 +80,26 @@ pub struct Credits {
     sends: VecDeque<(Transfer, Place)>,
     writes: VecDeque<Write>,
     awaited: HashSet<u32>,
+    /// Which of how many cards it is for. Each has a credit for every transfer, and writes its share.
+    pub card: [usize; 2],
     /// A write that fails is then one that never ends, until its peer is given up.
     masks: bool,
 }
 
 impl Credits {
-    pub fn new(rank: usize, ranks: usize, [window, buffers]: [Range<u64>; 2], masks: bool) -> Self {
+    pub fn new(rank: usize, ranks: usize, buffers: Range<u64>, masks: bool) -> Self {
         let words = 2 * ranks * RING as usize * WORDS;
         let rings = Box::from_iter((0..words).map(|_| AtomicU64::new(0)));
         let start = rings.as_ptr().expose_provenance() as u64;
         Self {
             rank,
             rings,
-            regions: [start..start + 8 * words as u64, window, buffers],
+            regions: [start..start + 8 * words as u64, buffers],
             peers: vec![Peer::default(); ranks],
             sends: VecDeque::new(),
             writes: VecDeque::new(),
             awaited: HashSet::new(),
+            card: [0, 1],
             masks,
         }
     }
@@ -219,18 +225,27 @@ impl Credits {
                     waiting.insert(peer);
                     return true;
                 };
-                let (to, data) = (
+                let [card, cards] = self.card;
+                let [start, end] = [card, card + 1].map(|card| {
+                    filled.min(card * filled.div_ceil(cards).next_multiple_of(SHARE_ALIGN))
+                });
+                let [from, to] = [
+                    from,
                     Place {
                         region: region as usize,
                         offset,
                     },
-                    data_of(self.rank, *used),
-                );
+                ]
+                .map(|place| Place {
+                    offset: place.offset + if start < end { start as u64 } else { 0 },
+                    ..place
+                });
+                let (bytes, data) = (end - start, data_of(self.rank, *used));
                 self.writes.push_back(Write {
                     peer,
                     from,
                     to,
-                    bytes: filled,
+                    bytes,
                     data,
                 });
                 (*used, *held) = ((*used + 1) & NUMBERS, *held & !bit);
@@ -314,8 +329,7 @@ mod tests {
         let mut memory = vec![vec![0u8; 2 * 3 * RANKS * BYTES]; RANKS];
         let new = |(rank, bytes): (usize, &mut Vec<u8>)| {
             let start = bytes.as_mut_ptr().expose_provenance() as u64;
-            let (middle, end) = (start + bytes.len() as u64 / 2, start + bytes.len() as u64);
-            let mut credits = Credits::new(rank, RANKS, [start..middle, middle..end], false);
+            let mut credits = Credits::new(rank, RANKS, start..start + bytes.len() as u64, false);
             (credits.peers).fill(Peer {
                 given: first_number,
                 used: first_number,
@@ -341,7 +355,8 @@ mod tests {
             [true, false].map(|sends| Transfer {
                 sends,
                 peer: message / 3,
-                address: credits.regions[2 - usize::from(sends)].start + (message * BYTES) as u64,
+                address: credits.regions[1].start
+                    + ((usize::from(!sends) * 3 * RANKS + message) * BYTES) as u64,
                 bytes: BYTES - message % 3,
                 filled: [BYTES, 0, 5][message % 3],
             })
@@ -385,6 +400,26 @@ mod tests {
             wire.rank = rank;
             // SAFETY: the memory is this test's.
             unsafe { credits.advance(&mut wire) }.unwrap();
+        }
+    }
+
+    #[test]
+    fn the_shares_of_several_cards_make_up_the_filled_bytes() {
+        let (_memory, mut ranks, mut wire) = set_up(0);
+        let (send, receive) = (transfers(&ranks[0])[0], transfers(&ranks[1])[1]);
+        let (send, mut due) = (Transfer { filled: 40, ..send }, [0; BYTES]);
+        for (card, share) in [0..16, 16..32, 32..40, 0..0].into_iter().enumerate() {
+            bytes_of(&send).fill(card as u8 + 1);
+            due[share].fill(card as u8 + 1);
+            ranks[0].card = [card, 4];
+            ranks[0].begin(&[send]).unwrap();
+            ranks[1].begin(&[receive]).unwrap();
+            while !ranks.iter().all(Credits::is_idle) {
+                wire.rank = wire.below(2);
+                // SAFETY: the memory is this test's.
+                unsafe { ranks[wire.rank].advance(&mut wire) }.unwrap();
+            }
+            assert_eq!(*bytes_of(&receive), due);
         }
     }
 

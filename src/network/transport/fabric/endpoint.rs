@@ -76,11 +76,13 @@ unsafe impl Send for Endpoint {}
 
 impl Endpoint {
     /// # Safety
-    /// The `regions` must be host memory that outlives the endpoint.
+    /// The `regions` must outlive the endpoint, and be host memory. Only the last may be that of the `gpu`
+    /// with this ordinal.
     pub unsafe fn open(
         library: &'static Library,
         offer: Offer,
         regions: &[Range<u64>; REGIONS],
+        gpu: Option<usize>,
     ) -> Result<(Self, Address)> {
         let (info, none) = (ptr::from_ref(offer.0).cast_mut(), ptr::null_mut());
         // SAFETY: each call gets open objects and attributes that outlive it.
@@ -110,6 +112,18 @@ impl Endpoint {
                 peers: HashMap::new(),
                 library,
             };
+            if gpu.is_some() {
+                // A copy that the provider queued could wait for the kernel that waits for it.
+                let (endpoint, no) = (&own.endpoint, ptr::from_ref(&false).cast());
+                let set = (endpoint.own.ops.setopt)(
+                    endpoint.fid(),
+                    FI_OPT_ENDPOINT,
+                    FI_OPT_CUDA_API_PERMITTED,
+                    no,
+                    1,
+                );
+                library.check("keeping an endpoint from calling CUDA", set)?;
+            }
             own.enable(
                 &own.endpoint,
                 &[
@@ -117,8 +131,12 @@ impl Endpoint {
                     (own.queue.fid(), FI_TRANSMIT | FI_RECV),
                 ],
             )?;
-            let register = |region| own.register(&*offer.0.domain_attr, region);
-            let regions = regions.iter().map(register).collect::<Result<_>>()?;
+            let register = |(region, gpu)| own.register(&*offer.0.domain_attr, region, gpu);
+            let regions = regions
+                .iter()
+                .zip([None, gpu])
+                .map(register)
+                .collect::<Result<_>>()?;
 
             let (mut name, mut length) = (vec![0; 256], 256);
             let named = (own.endpoint.own.cm.getname)(
@@ -175,6 +193,7 @@ impl Endpoint {
         &mut self,
         attributes: &DomainAttr,
         region: &Range<u64>,
+        gpu: Option<usize>,
     ) -> Result<(u64, u64)> {
         let (domain, start, bytes) = (
             &self.domain,
@@ -183,21 +202,18 @@ impl Endpoint {
         );
         // Where the provider does not choose the key, a stranger must not be able to guess it.
         let key = u64::from_ne_bytes(secret()?) >> (64 - 8 * attributes.mr_key_size.clamp(1, 8));
-        let (access, none) = (FI_WRITE | FI_REMOTE_WRITE, ptr::null_mut());
-        // SAFETY: the caller's promise of the region.
-        let open = |it| unsafe {
-            (domain.own.mr.reg)(
-                domain.fid(),
-                start as *mut _,
-                bytes,
-                access,
-                0,
-                key,
-                0,
-                it,
-                none,
-            )
+        let range = [start as usize, bytes];
+        // The provider maps a GPU's memory by dma-buf where it can.
+        let wanted = MrAttr {
+            ranges: [range.as_ptr().expose_provenance(), 1],
+            access: FI_WRITE | FI_REMOTE_WRITE,
+            requested_key: key,
+            iface: gpu.map_or(0, |_| FI_HMEM_CUDA),
+            device: gpu.unwrap_or(0) as u64,
+            ..MrAttr::default()
         };
+        // SAFETY: the caller's promise of the region.
+        let open = |it| unsafe { (domain.own.mr.regattr)(domain.fid(), &raw const wanted, 0, it) };
         let memory = Owned::open(self.library, "registering memory", open)?;
         if attributes.mr_mode & FI_MR_ENDPOINT != 0 {
             // SAFETY: both are open.

@@ -3,13 +3,14 @@
 use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{iter, mem, ptr};
 
 use ferry_locate::Site;
 
 use super::abi::*;
+use super::cards;
 use crate::model::{Error, Result};
 
 /// Providers that reach no other machine.
@@ -80,7 +81,7 @@ impl Library {
     /// The names of the providers that could carry ferry's messages, the best first.
     pub fn providers(&'static self) -> Vec<String> {
         let mut names = Vec::new();
-        for offer in self.offers().iter() {
+        for offer in self.offers(false).iter() {
             if !names.contains(&offer.provider()) {
                 names.push(offer.provider());
             }
@@ -88,14 +89,14 @@ impl Library {
         names
     }
 
-    /// Reliable endpoints whose writes carry 32 bits to the receiver's queue.
-    pub(super) fn offers(&'static self) -> Offers {
+    /// Reliable endpoints whose writes carry 32 bits to the receiver's queue, and that may reach a GPU's memory.
+    pub(super) fn offers(&'static self, for_gpu: bool) -> Offers {
         let mut first = ptr::null_mut();
         // SAFETY: the library allocates the hints with all their parts, and gives a list or leaves the null.
         unsafe {
             if let Some(hints) = (self.dupinfo)(ptr::null()).as_mut() {
                 (hints.caps, hints.mode) = (
-                    FI_RMA | FI_WRITE | FI_REMOTE_WRITE,
+                    FI_RMA | FI_WRITE | FI_REMOTE_WRITE | (FI_HMEM * u64::from(for_gpu)),
                     FI_CONTEXT | FI_CONTEXT2,
                 );
                 (*hints.ep_attr).kind = FI_EP_RDM;
@@ -105,9 +106,14 @@ impl Library {
                     | FI_MR_VIRT_ADDR
                     | FI_MR_ALLOCATED
                     | FI_MR_PROV_KEY
-                    | FI_MR_ENDPOINT;
+                    | FI_MR_ENDPOINT
+                    | (FI_MR_HMEM * c_int::from(for_gpu));
                 (self.getinfo)(
-                    API_VERSION,
+                    if for_gpu {
+                        GPU_API_VERSION
+                    } else {
+                        API_VERSION
+                    },
                     ptr::null(),
                     ptr::null(),
                     0,
@@ -173,12 +179,24 @@ impl Offers {
     }
 
     /// A job on one machine keeps to loopback. Any other takes RDMA, or else the interface at which
-    /// the other ranks reach this one.
-    pub fn choose(&self, own: IpAddr) -> Result<Offer<'_>> {
+    /// the other ranks reach this one. A GPU, given its PCI address and its rank's local number, takes
+    /// the cards that are nearest to it.
+    pub fn choose(&self, own: IpAddr, gpu: Option<(&str, usize)>) -> Result<Vec<Offer<'_>>> {
         let rdma = self
             .iter()
             .find(|offer| !own.is_loopback() && !offer.is_sockets());
+        if let (Some(best), Some((gpu, local_rank))) = (rdma, gpu) {
+            let cards = self
+                .iter()
+                .filter(|offer| offer.provider() == best.provider());
+            let cards = cards.filter_map(|offer| Some((offer.pci_address()?, offer)));
+            let nearest = cards::nearest(Path::new(cards::PCI_DEVICES), gpu, local_rank, cards);
+            if !nearest.is_empty() {
+                return Ok(nearest);
+            }
+        }
         rdma.or_else(|| self.iter().find(|offer| offer.address() == Some(own)))
+            .map(|offer| vec![offer])
             .ok_or_else(|| {
                 Error::Network(format!(
                     "no provider of {} has RDMA, or the address {own}.\n\
@@ -211,6 +229,17 @@ impl Offer<'_> {
 
     fn core(self) -> String {
         self.provider().split(';').take(1).collect()
+    }
+
+    fn pci_address(self) -> Option<String> {
+        // SAFETY: an offer's parts live as long as it does.
+        let bus = unsafe { self.0.nic.as_ref()?.bus_attr.as_ref() }?;
+        (bus.kind == FI_BUS_PCI).then(|| {
+            format!(
+                "{:04x}:{:02x}:{:02x}.{:x}",
+                bus.domain, bus.bus, bus.device, bus.function
+            )
+        })
     }
 
     fn address(self) -> Option<IpAddr> {

@@ -1,48 +1,52 @@
-//! The transport between ranks on CPUs: libfabric. A thread of its own makes every call, because
-//! some providers only move while they are asked.
+//! The transport over libfabric, which writes into the peers' memory and sends only real rows.
 
 mod abi;
+mod cards;
 mod credits;
 mod endpoint;
 mod library;
+mod mailbox;
+mod worker;
 
-use std::ops::Range;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::net::IpAddr;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread::JoinHandle;
+
+use cudarc::driver::CudaContext;
 
 use super::{Transfer, Transport};
-use crate::device::Device;
+use crate::device::{Device, pci_address};
 use crate::group::Stage;
-use crate::memory::Allocation;
 use crate::model::{Error, Network, Result, TransportInfo};
-use crate::network::messages::MessageLayout;
 use crate::network::side_stream::spawn;
 use crate::network::watchdog::Health;
+use crate::network::{Buffers, Needs};
 use crate::system::{info, lock, warn_once};
 use credits::Credits;
-use endpoint::Endpoint;
+use endpoint::{Address, Endpoint};
 pub use library::Library;
+use worker::{Card, Request, Worker};
 
-/// After so long with no news, the thread pauses between looks: briefly in a swap, and longer outside one.
-const EAGER: Duration = Duration::from_micros(200);
-const PAUSES: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(10)];
-
-/// Transfers, and where to say how they went.
-type Swap = (Vec<Transfer>, Sender<Result<()>>);
+type Running = (Sender<Request>, JoinHandle<()>);
 
 /// What a connection is made of.
-#[derive(Clone)]
-pub struct Parts {
-    pub layout: Arc<MessageLayout>,
-    /// Host memory that outlives [`Transport::end`].
-    pub window: Range<u64>,
-    pub buffers: Arc<Allocation>,
-    pub health: Arc<Health>,
+struct Parts {
+    buffers: Arc<Buffers>,
+    health: Arc<Health>,
+    gpu: Option<Arc<CudaContext>>,
+    /// The buffers lie in that GPU's own memory.
+    is_direct: bool,
+    /// Where the other ranks reach this one.
+    address: IpAddr,
 }
 
-type Running = (Sender<Swap>, JoinHandle<()>);
+/// A rank's cards, before they know their peers.
+struct Opened {
+    cards: Vec<(Card, Address)>,
+    provider: String,
+    is_sockets: bool,
+}
 
 struct Fabric {
     /// `None` once it has ended.
@@ -51,96 +55,185 @@ struct Fabric {
     info: TransportInfo,
 }
 
-struct Worker {
-    /// It is closed before the memory that it has registered is freed.
-    endpoint: Endpoint,
-    credits: Credits,
-    parts: Parts,
-}
-
-/// Every rank must call this.
-pub fn connect(stage: &Stage, parts: Parts) -> Result<Arc<dyn Transport>> {
-    let (worker, provider) = start(stage, &parts)?;
-    let fabric = Fabric {
-        worker: Mutex::new(Some(worker)),
-        parts,
-        info: TransportInfo {
-            name: Network::Fabric.to_string(),
-            provider,
-            staged: false,
-        },
-    };
-    fabric.warm_up(stage)?;
-    Ok(Arc::new(fabric))
-}
-
-/// Starts a worker that knows its partners, and says which provider it has.
-fn start(stage: &Stage, parts: &Parts) -> Result<(Running, String)> {
-    let (rank, ranks) = (stage.group.rank(), stage.group.ranks());
-    let own = stage.group.addresses(stage.timeout)?.1[rank];
-    let buffers = parts.buffers.address..parts.buffers.address + parts.layout.bytes as u64;
-    let credits = Credits::new(
-        rank,
-        ranks,
-        [parts.window.clone(), buffers],
-        parts.health.masks,
+/// Every rank must call this. A GPU's messages are staged unless the cards of all can reach their memory.
+pub fn connect(
+    stage: &Stage,
+    device: &Device,
+    health: &Arc<Health>,
+    allocate: impl Fn(Needs) -> Result<Arc<Buffers>>,
+) -> Result<(Arc<Buffers>, Arc<dyn Transport>)> {
+    let (rank, address) = (
+        health.rank,
+        stage.group.addresses(stage.timeout)?.1[health.rank],
     );
-    let open = || -> Result<_> {
-        let library = Library::get()?;
-        let offers = library.offers();
-        let offer = offers.choose(own)?;
-        let ([major, minor], file, provider) =
-            (library.version, library.path.display(), offer.provider());
-        info(format_args!(
-            "rank {rank} reaches other nodes by libfabric {major}.{minor} at {file}, over {provider}."
-        ));
-        if rank == 0 && offer.is_sockets() && !own.is_loopback() {
-            warn_once(
+    let gpu = match device {
+        Device::Cuda(stream) => Some(stream.context().clone()),
+        Device::Cpu => None,
+    };
+    let parts_for = |is_direct: bool| -> Result<Parts> {
+        let buffers = allocate(Needs {
+            mailbox: gpu.is_some(),
+            staging: !is_direct,
+        })?;
+        Ok(Parts {
+            buffers,
+            health: health.clone(),
+            gpu: gpu.clone(),
+            is_direct,
+            address,
+        })
+    };
+    let mut parts = parts_for(gpu.is_some())?;
+    let mut opened = parts.open(stage);
+    let mut obstacle = None;
+    if parts.is_direct {
+        let own = opened.as_ref().err().map(ToString::to_string);
+        let (_, all) = stage.share(Ok(own), Clone::clone)?;
+        obstacle = (all.into_iter().enumerate()).find_map(|(rank, error)| Some((rank, error?)));
+    }
+    if obstacle.is_some() {
+        drop((opened, parts));
+        parts = parts_for(false)?;
+        opened = parts.open(stage);
+    }
+    if let (
+        0,
+        Ok(Opened {
+            provider,
+            is_sockets,
+            ..
+        }),
+        false,
+    ) = (rank, &opened, address.is_loopback())
+    {
+        match (is_sockets, &obstacle) {
+            (true, _) => warn_once(
                 "sockets",
                 &format!(
                     "rank 0 reaches other nodes over {provider}, since libfabric has no RDMA here."
                 ),
+            ),
+            (false, Some((rank, error))) => warn_once(
+                "staging",
+                &format!(
+                    "rows between nodes pass through host memory, which is slower, since {provider} cannot reach that of rank {rank}'s GPU. \
+                 That takes libfabric 1.18 or later, built with CUDA, and dma-buf or nvidia-peermem.\n{error}"
+                ),
+            ),
+            (false, None) => {}
+        }
+    }
+    let (worker, provider) = parts.start(stage, opened)?;
+    let (name, staged) = (Network::Fabric.to_string(), obstacle.is_some());
+    let fabric = Fabric {
+        worker: Mutex::new(Some(worker)),
+        parts,
+        info: TransportInfo {
+            name,
+            provider,
+            staged,
+        },
+    };
+    fabric.warm_up(stage)?;
+    Ok((fabric.parts.buffers.clone(), Arc::new(fabric)))
+}
+
+impl Parts {
+    fn open(&self, stage: &Stage) -> Result<Opened> {
+        let (topology, rank, library) = (stage.group.topology(), self.health.rank, Library::get()?);
+        let (offers, gpu) = (
+            library.offers(self.is_direct),
+            self.gpu.as_deref().map(pci_address).transpose()?,
+        );
+        let chosen = offers.choose(
+            self.address,
+            gpu.as_deref().map(|gpu| (gpu, topology.local_rank(rank))),
+        )?;
+        let gpu = self
+            .gpu
+            .as_ref()
+            .filter(|_| self.is_direct)
+            .map(|gpu| gpu.ordinal());
+        let open = |&offer| {
+            let credits = Credits::new(
+                rank,
+                topology.ranks(),
+                self.buffers.layout.buffers.clone(),
+                self.health.masks,
             );
-        }
-        // SAFETY: the worker keeps the credits and the buffers, and the caller the window.
-        Ok((
-            unsafe { Endpoint::open(library, offer, credits.regions()) }?,
-            provider,
-        ))
-    };
-    let (((mut endpoint, _), provider), all) = stage
-        .share(open(), |((_, address), provider)| {
-            (address.clone(), provider.clone())
-        })?;
-    let join = || {
-        if let Some(other) = all.iter().position(|(_, theirs)| *theirs != provider) {
-            return Err(Error::Network(format!(
-                "rank {rank} has libfabric's provider {provider}, and rank {other} has {}.\nSet FI_PROVIDER on every rank.",
-                all[other].1
-            )));
-        }
-        for &peer in parts.layout.partners() {
-            endpoint.introduce(peer, &all[peer].0)?;
-        }
-        let ((swaps, queue), parts) = (mpsc::channel(), parts.clone());
-        let worker = Worker {
-            endpoint,
-            credits,
-            parts,
+            // SAFETY: a card keeps its credits, and the worker or these parts the buffers.
+            let (endpoint, address) =
+                unsafe { Endpoint::open(library, offer, credits.regions(), gpu) }?;
+            Ok((Card { endpoint, credits }, address))
         };
-        Ok((
-            (swaps, spawn("ferry fabric", move || worker.run(&queue))?),
+        let (cards, provider) = (
+            chosen.iter().map(open).collect::<Result<Vec<_>>>()?,
+            chosen[0].provider(),
+        );
+        let ([major, minor], file) = (library.version, library.path.display());
+        info(format_args!(
+            "rank {rank} reaches other nodes by libfabric {major}.{minor} at {file}, over {} x {provider}.",
+            cards.len()
+        ));
+        Ok(Opened {
+            cards,
             provider,
-        ))
-    };
-    stage.finish(join())
+            is_sockets: chosen[0].is_sockets(),
+        })
+    }
+
+    /// Starts a worker that knows its partners, and says which provider it has. All ranks use as many cards.
+    fn start(&self, stage: &Stage, opened: Result<Opened>) -> Result<(Running, String)> {
+        let (
+            Opened {
+                cards, provider, ..
+            },
+            all,
+        ) = stage.share(opened, |it| {
+            (
+                Vec::from_iter(it.cards.iter().map(|card| card.1.clone())),
+                it.provider.clone(),
+            )
+        })?;
+        let join = || {
+            if let Some(other) = all.iter().position(|(_, theirs)| *theirs != provider) {
+                return Err(Error::Network(format!(
+                    "rank {} has libfabric's provider {provider}, and rank {other} has {}.\nSet FI_PROVIDER on every rank.",
+                    self.health.rank, all[other].1
+                )));
+            }
+            let count = all
+                .iter()
+                .map(|(cards, _)| cards.len())
+                .fold(cards.len(), usize::min);
+            let mut cards = Vec::from_iter(cards.into_iter().take(count).map(|(card, _)| card));
+            for (index, card) in cards.iter_mut().enumerate() {
+                card.credits.card = [index, count];
+                for &peer in self.buffers.layout.partners() {
+                    card.endpoint.introduce(peer, &all[peer].0[index])?;
+                }
+            }
+            let worker = Worker {
+                cards,
+                buffers: self.buffers.clone(),
+                health: self.health.clone(),
+                direct: self.gpu.clone().filter(|_| self.is_direct),
+            };
+            let (requests, queue) = mpsc::channel();
+            Ok((
+                (requests, spawn("ferry fabric", move || worker.run(&queue))?),
+                provider,
+            ))
+        };
+        stage.finish(join())
+    }
 }
 
 impl Fabric {
     /// Two ranks connect when they first meet, which takes both.
     fn warm_up(&self, stage: &Stage) -> Result<()> {
         let answer = self
-            .submit(self.parts.layout.warm_up())
+            .submit(self.parts.buffers.layout.warm_up())
             .recv_timeout(stage.timeout);
         stage.finish(answer.unwrap_or_else(|_| {
             Err(Error::Network(format!(
@@ -154,8 +247,8 @@ impl Fabric {
     /// No answer comes if the transport ends first.
     fn submit(&self, transfers: Vec<Transfer>) -> Receiver<Result<()>> {
         let (answer, answered) = mpsc::channel();
-        if let Some((swaps, _)) = &*lock(&self.worker) {
-            let _ = swaps.send((transfers, answer));
+        if let Some((requests, _)) = &*lock(&self.worker) {
+            let _ = requests.send((transfers, answer));
         }
         answered
     }
@@ -166,6 +259,7 @@ impl Transport for Fabric {
         &self.info
     }
 
+    /// A GPU posts its swaps to its mailbox instead.
     unsafe fn swap(&self, _: &Device, transfers: &[Transfer], _: &dyn Fn() -> bool) -> Result<()> {
         self.submit(transfers.to_vec()).recv().unwrap_or(Ok(()))
     }
@@ -177,14 +271,14 @@ impl Transport for Fabric {
 
     fn reconnect(&self, stage: &Stage) -> Result<()> {
         self.end(true);
-        let (worker, _) = start(stage, &self.parts)?;
+        let (worker, _) = self.parts.start(stage, self.parts.open(stage))?;
         *lock(&self.worker) = Some(worker);
         self.warm_up(stage)
     }
 
     fn end(&self, _: bool) {
-        if let Some((swaps, thread)) = lock(&self.worker).take() {
-            drop(swaps);
+        if let Some((requests, thread)) = lock(&self.worker).take() {
+            drop(requests);
             let _ = thread.join();
         }
     }
@@ -193,55 +287,5 @@ impl Transport for Fabric {
 impl Drop for Fabric {
     fn drop(&mut self) {
         self.end(true);
-    }
-}
-
-impl Worker {
-    /// An answer that is cut short comes only once no write can land.
-    fn run(mut self, queue: &Receiver<Swap>) {
-        let mut present = None;
-        let ended = self.serve(queue, &mut present);
-        drop(self);
-        // Between swaps an error is the next one's.
-        if let Err(error) = ended
-            && let Some(answer) = present.or_else(|| Some(queue.recv().ok()?.1))
-        {
-            let _ = answer.send(Err(error));
-        }
-    }
-
-    fn serve(
-        &mut self,
-        queue: &Receiver<Swap>,
-        present: &mut Option<Sender<Result<()>>>,
-    ) -> Result<()> {
-        let mut last_news = Instant::now();
-        loop {
-            if present.is_some() && self.parts.health.masks {
-                let partners = self.parts.layout.partners().iter();
-                for &peer in partners.filter(|&&peer| self.parts.health.goes_without(peer)) {
-                    self.credits.give_up(peer);
-                }
-            }
-            // SAFETY: the caller of a swap waits for its answer.
-            if unsafe { self.credits.advance(&mut self.endpoint) }? {
-                last_news = Instant::now();
-            }
-            if let Some(answer) = present.take_if(|_| self.credits.is_idle()) {
-                let _ = answer.send(Ok(()));
-            }
-            let pause = match present {
-                Some(_) if last_news.elapsed() < EAGER => Duration::ZERO,
-                _ => PAUSES[usize::from(present.is_none())],
-            };
-            match queue.recv_timeout(pause) {
-                Ok((transfers, answer)) => {
-                    (*present, last_news) = (Some(answer), Instant::now());
-                    self.credits.begin(&transfers)?;
-                }
-                Err(RecvTimeoutError::Timeout) => thread::yield_now(),
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            }
-        }
     }
 }
