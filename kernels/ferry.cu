@@ -1,6 +1,8 @@
 // Every kernel, as one translation unit. None includes a toolkit header, so NVRTC can compile it.
 // "abi.cuh" is made from src/model/abi.rs.
 
+#include "balancing/balance.cuh"
+#include "balancing/copies.cuh"
 #include "combine/give_back.cuh"
 #include "combine/give_back_signalled.cuh"
 #include "combine/latency_combine.cuh"

@@ -63,15 +63,3 @@ KERNEL zero_absent(ARGS DispatchArgs args) {
       zero_row(args, from_lane(slot.row, lowest(rest)));
   }
 }
-
-KERNEL mask_or_read(ARGS MaskArgs args) {
-  const Window& window = args.window;
-  Link link(window, false);
-  if (!args.out) {
-    if (threadIdx.x == 0 && healthy(window)) mask(window, args.rank);
-  } else if (threadIdx.x < window.ranks) {
-    const u64* masked =
-        window.nodes == 1 ? link.own<u64>(window.shared.masked) : window.notices + window.ranks;
-    args.out[threadIdx.x] = load_relaxed(masked + threadIdx.x) != 0;
-  }
-}

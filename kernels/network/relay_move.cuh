@@ -129,6 +129,7 @@ INLINE void land_routing(const Link& link, const RelayArgs& args, u32 source) {
   MessageHead head = *routing.head;
   if (head.failure != 0) return void(spread(window, head.failure));
   u32 tokens = head.header.tokens = min(head.header.tokens, window.max_tokens);
+  head.header.plan ^= u32(link.epoch()) << 16;
   if (threadIdx.x < window.node_ranks)
     link.write_header(neighbour(window, threadIdx.x), rank, head.header);
   if (!is_fresh(call)) return;

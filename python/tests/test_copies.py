@@ -10,7 +10,7 @@ from job import EXPERTS, assert_same, factor
 import ferry_ep
 from ferry_ep import ExchangeEndedError, InvalidError, raw
 
-pytestmark = [pytest.mark.cpu, pytest.mark.peers]
+pytestmark = pytest.mark.peers
 
 
 def gathered(job, value):

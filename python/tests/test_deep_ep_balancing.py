@@ -9,7 +9,6 @@ import deep_ep
 from deep_ep import BufferAllocator, EPBuffer
 from ferry_ep import ExchangeEndedError, InvalidError
 
-pytestmark = pytest.mark.cpu
 EACH = 4
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ferry_ep import ExchangeEndedError, _copies
 from ferry_ep.nn import ExpertParallel, serving
 
-pytestmark = [pytest.mark.cpu, pytest.mark.peers]
+pytestmark = pytest.mark.peers
 
 
 @pytest.fixture
@@ -130,6 +130,27 @@ def test_checkpoints_and_the_compiler_give_the_same_gradients(job, mesh, fetched
     loss_of(run(model, of_all[job.rank].clone().requires_grad_())).backward()
     backward_unsplit(unsplit, of_all)
     assert_gradients(model, unsplit, tolerance=1e-4)
+
+
+def test_the_way_for_graphs_gives_the_same_gradients(job, mesh, fetched, monkeypatch):
+    monkeypatch.setattr("ferry_ep.nn._balancing._is_capturing", lambda _: True)
+    (model, unsplit), of_all = models(job, mesh), many(job)
+    loss_of(model(of_all[job.rank])).backward()
+    backward_unsplit(unsplit, of_all)
+    assert_gradients(model, unsplit, tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_graph_balances_each_batch_anew(job, mesh, fetched):
+    model = models(job, mesh)[0].bfloat16()
+    first, second = (batches(job, it, [300] * job.ranks)[job.rank].bfloat16() for it in (0, 1))
+    expected = model(second)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = model(first)
+    first.copy_(second)
+    graph.replay()
+    assert_close(outputs, expected, 1e-2)
 
 
 @pytest.mark.parametrize("frozen", ["gate_up_proj", "experts"])

@@ -275,7 +275,7 @@ def test_low_latency_mode_sends_one_row_back_unless_it_is_exact(job, monkeypatch
     assert sent[1] > sent[0] * (3.5 if job.device.type == "cuda" else 1)
 
 
-@pytest.mark.fabric
+@pytest.mark.network
 def test_copies_stay_within_their_nodes(job, mesh, monkeypatch):
     monkeypatch.setenv("FERRY_NODE_ID", str(job.rank % 2))
     balancing.test_the_mapping_evens_out_blocks_and_keeps_routes_in_order(job, balancing.EACH, 1)

@@ -1,6 +1,5 @@
 //! The calls that choose which copy of an expert serves each row.
 
-use super::copies::check_copies_on;
 use super::dispatch_args::ID_TYPES;
 use super::{Exchange, Sent};
 use crate::backend::Work;
@@ -141,7 +140,6 @@ impl Exchange {
             balance.spare_slots.unwrap_or(config.spare_slots),
             ids.shape(),
         );
-        check_copies_on(self.device())?;
         require!(
             [0, spare].contains(&config.spare_slots),
             "the call has {spare} spare slots, and Config::spare_slots is {}.",

@@ -3,7 +3,6 @@
 use super::combine_args::ROW_TYPES;
 use super::{Exchange, Sent};
 use crate::backend::Work;
-use crate::device::Device;
 use crate::memory::{Hold, View, ViewMut};
 use crate::model::abi::*;
 use crate::model::header::{COPY_CALL, ROW_TYPE};
@@ -127,7 +126,6 @@ impl Exchange {
         hold: &mut Hold<'h>,
     ) -> Result<CopiesArgs> {
         let (name, ranks, spare) = (NAMES[usize::from(sums)], self.ranks(), copies.shape()[1]);
-        check_copies_on(self.device())?;
         require!(
             self.config.dead_ranks == DeadRanks::Fail,
             "copies of experts cannot be moved with Config::mask_dead_ranks."
@@ -200,12 +198,4 @@ impl Exchange {
     fn own_experts(&self) -> usize {
         self.local_experts() - self.config.spare_slots
     }
-}
-
-pub(super) fn check_copies_on(device: &Device) -> Result<()> {
-    require!(
-        *device == Device::Cpu,
-        "only ranks on CPUs can have copies of experts."
-    );
-    Ok(())
 }

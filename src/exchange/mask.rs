@@ -9,7 +9,7 @@ use super::Exchange;
 use crate::backend::Work;
 use crate::group::{Group, Stage};
 use crate::memory::{self, ViewMut};
-use crate::model::abi::{MaskArgs, State};
+use crate::model::abi::{ControlArgs, State};
 use crate::model::{DeadRanks, Dtype, Result, check_rank, require};
 use crate::system::resolve_timeout;
 
@@ -21,10 +21,10 @@ impl Exchange {
         self.check_failure()?;
         let (out, ranks, device) = (Some(out.into()), self.ranks(), self.device().clone());
         let mut hold = self.hold(&device);
-        self.run(Work::Mask(&MaskArgs {
+        self.run(Work::Mask(&ControlArgs {
             window: self.window,
             out: hold.write_list("the mask", out, &[Dtype::I32], ranks)?,
-            ..MaskArgs::default()
+            ..ControlArgs::default()
         }))
     }
 
@@ -38,10 +38,10 @@ impl Exchange {
             relay.mask(rank);
             return Ok(());
         }
-        self.run(Work::Mask(&MaskArgs {
+        self.run(Work::Mask(&ControlArgs {
             window: self.window,
             rank: rank as u32,
-            ..MaskArgs::default()
+            ..ControlArgs::default()
         }))
     }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use serde::{Deserialize, Serialize};
 
-use super::copies::check_copies_on;
 use super::monitor::Monitor;
 use super::packets;
 use super::placing::SharedPlacement;

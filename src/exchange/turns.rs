@@ -144,11 +144,12 @@ impl Exchange {
         );
     }
 
-    fn withdraw_args(&self, kind: u32, refusals: u32) -> WithdrawArgs {
-        WithdrawArgs {
+    fn withdraw_args(&self, kind: u32, refusals: u32) -> ControlArgs {
+        ControlArgs {
             window: self.window,
             kind,
             refusals,
+            ..ControlArgs::default()
         }
     }
 

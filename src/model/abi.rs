@@ -205,6 +205,9 @@ shared! {
     const ROUNDS: u32 = 4;
     /// Each starts with so many bytes, of which a GPU writes its failure word to the first.
     const ROUND_HEAD_BYTES: u32 = 128;
+    /// The most experts and spare slots that are balanced, and the shared memory of that kernel.
+    const BALANCED_SLOTS: u32 = 2048;
+    const BALANCE_BYTES: u32 = 96 * 1024;
     /// The limits on a rank's load that balancing tries.
     const TRIALS: u32 = 32;
     /// A wait that lasts this long is logged.
@@ -246,6 +249,13 @@ shared! {
         /// Gathers or reduces a round that has landed, and gives its credits.
         Receive,
         End,
+    }
+
+    enum ControlStep {
+        #[default]
+        Borrow,
+        Withdraw,
+        Mask,
     }
 
     /// Count and assign are the halves of a balance call. Spread deals rows to fixed copies.
@@ -737,20 +747,17 @@ shared! {
         moves: Moves,
     }
 
-    /// The arguments of the step that tells the peers not to wait for this rank.
-    struct WithdrawArgs {
+    /// The arguments of the steps that move no rows.
+    struct ControlArgs {
         window: Window,
-        /// A `WITHDRAW_` value.
-        kind: u32,
-        /// What a refusal adds to [`State::refusals`].
-        refusals: u32,
-    }
-
-    /// The arguments of the step that masks `rank`, or else writes the mask to `out`.
-    struct MaskArgs {
-        window: Window,
+        /// A mask step masks `rank` or, if there is this, writes the mask there.
         out: Ptr<i32>,
         rank: u32,
+        /// Of a withdrawal: a `WITHDRAW_` value, and what a refusal adds to [`State::refusals`].
+        kind: u32,
+        refusals: u32,
+        /// For a GPU, where they are one kernel.
+        step: ControlStep,
     }
 
     /// What a rank has on one other node: tokens, and the rows that they become there.

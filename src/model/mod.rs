@@ -37,7 +37,7 @@ pub const MAX_TOP_K: usize = 32;
 /// The most experts in a layer.
 pub const MAX_EXPERTS: usize = 8192;
 /// The most experts and spare slots, in all, that can be balanced.
-pub const MAX_BALANCED: usize = 2048;
+pub const MAX_BALANCED: usize = abi::BALANCED_SLOTS as usize;
 /// The most ranks in a group.
 pub const MAX_RANKS: usize = 1024;
 /// The longest row, in bytes.

@@ -36,9 +36,9 @@ pub enum Kernel {
     RoundDispatch,
     SettleAbsent,
     ZeroAbsent,
-    MaskOrRead,
-    Borrow,
-    Withdraw,
+    Balance,
+    MoveCopies,
+    Control,
 }
 
 pub enum Variants {

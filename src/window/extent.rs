@@ -60,8 +60,7 @@ impl Extent {
             entries: self.entries.max(other.entries),
             outbox: self.outbox.max(other.outbox),
             returns: self.returns.max(other.returns),
-            row_message: self.row_message.max(other.row_message),
-            return_message: self.return_message.max(other.return_message),
+            message: self.message.max(other.message),
         }
     }
 

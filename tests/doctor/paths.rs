@@ -50,8 +50,8 @@ fn the_kernels_that_bench_reports_are_those_that_it_launches() {
             assert!(rest.contains(launched), "{flags}: {rest}");
             rest = rest.replace(launched, "");
         }
-        // Those two are no part of a call.
-        let is_other = |name| name == "borrow" || name == "withdraw";
+        // That one is no part of a call.
+        let is_other = |name| name == "control";
         assert!(rest.split_whitespace().all(is_other), "{flags}: {rest}");
     }
 }

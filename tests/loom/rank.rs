@@ -156,10 +156,11 @@ impl Rank {
 
     /// Runs the step with this `WITHDRAW_` value, for one call.
     pub fn withdraw(&self, kind: u32) -> Result<(), Error> {
-        self.run(Work::Withdraw(&WithdrawArgs {
+        self.run(Work::Withdraw(&ControlArgs {
             window: self.window,
             kind,
             refusals: 1,
+            ..ControlArgs::default()
         }))
     }
 
@@ -171,10 +172,10 @@ impl Rank {
     }
 
     pub fn mask(&self, rank: u32) -> Result<(), Error> {
-        self.run(Work::Mask(&MaskArgs {
+        self.run(Work::Mask(&ControlArgs {
             window: self.window,
             rank,
-            ..MaskArgs::default()
+            ..ControlArgs::default()
         }))
     }
 

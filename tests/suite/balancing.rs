@@ -9,7 +9,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-tests! { [on_cpu on_nodes] each_row_arrives_once_and_the_busiest_rank_is_no_worse_off: run }
+tests! { [on_one_node on_nodes] each_row_arrives_once_and_the_busiest_rank_is_no_worse_off: run }
 
 /// Tokens choose among the first `chosen` experts, which may all lie on one rank.
 fn cases() -> impl Strategy<Value = RoundBuilder> {

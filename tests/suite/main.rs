@@ -33,14 +33,11 @@ macro_rules! tests {
             $(tests!(@$place $runner, $check);)*
         }
     };
-    (@on_cpu $runner:ident, $check:expr) => {
+    (@on_one_node $runner:ident, $check:expr) => {
         #[test]
         fn cpu() {
             crate::$runner(Backend::Cpu, true, &[&[]], $check);
         }
-    };
-    (@on_one_node $runner:ident, $check:expr) => {
-        tests!(@on_cpu $runner, $check);
 
         #[test]
         #[ignore = "needs a GPU"]

@@ -18,6 +18,8 @@ from .._named import NamedExchange
 from ._shared import SharedExchange
 from ._tensors import call_with
 
+Experts = Callable[[Tensor], Tensor]
+
 
 @dataclass
 class Copies:
@@ -37,14 +39,13 @@ class Copies:
         weights, *both = _Fetched.apply(self, weights, *tensors.values())
         own, spare = both[: len(tensors)], both[len(tensors) :]
         own_counts, spare_counts = counts.tensor_split([self.shared.local_experts])
-        # An expert may change its own rows in place.
-        own_rows, spare_rows = rows.unsafe_split_with_sizes(
-            [height := int(own_counts.sum()), len(rows) - height]
+        of_own, of_spare = (dict(zip(tensors, it, strict=True)) for it in (own, spare))
+        outputs = (_in_graph if _is_capturing(rows) else _apart)(
+            lambda rows: call_with(experts, of_own, rows, own_counts),
+            lambda rows: call_with(experts, of_spare, rows, spare_counts),
+            rows,
+            own_counts.sum(),
         )
-        outputs = call_with(experts, dict(zip(tensors, own, strict=True)), own_rows, own_counts)
-        if len(spare_rows):
-            named = dict(zip(tensors, spare, strict=True))
-            outputs = torch.cat([outputs, call_with(experts, named, spare_rows, spare_counts)])
         if weights.requires_grad:
             # A copy may have written to its buffers, so those stay.
             names = dict(experts.named_parameters(remove_duplicate=False))
@@ -58,6 +59,24 @@ class Copies:
     def backward(self) -> Iterator[raw.Exchange]:
         with self.shared.turn(), self.shared.backward_on(exchange := self.exchange()):
             yield exchange.raw
+
+
+def _is_capturing(rows: Tensor) -> bool:
+    return rows.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _apart(own: Experts, spare: Experts, rows: Tensor, height: Tensor) -> Tensor:
+    """The first `height` rows are for the rank's own experts, which may change them in place."""
+    first, rest = rows.unsafe_split_with_sizes([split := int(height), len(rows) - split])
+    return torch.cat([own(first), spare(rest)]) if len(rest) else own(first)
+
+
+def _in_graph(own: Experts, spare: Experts, rows: Tensor, height: Tensor) -> Tensor:
+    """The host cannot read `height`. A row past the counts may get any gradient, so none passes on."""
+    places = torch.arange(len(rows), device=rows.device)
+    is_own, shifted = (places < height)[:, None], (places + height) % max(len(rows), 1)
+    first, rest = own(rows.where(is_own, 0)), spare(rows.where(~is_own, 0)[shifted])
+    return first.where(is_own, rest[(places - height) % max(len(rows), 1)])
 
 
 class _Fetched(torch.autograd.Function):

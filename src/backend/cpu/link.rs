@@ -223,7 +223,7 @@ impl<'a> Link<'a> {
         self.end_receive(&args.call);
     }
 
-    pub fn withdraw(&self, args: &WithdrawArgs) -> Outcome {
+    pub fn withdraw(&self, args: &ControlArgs) -> Outcome {
         let refusals = self.refusals().wrapping_add(args.refusals);
         let withdrawal = match args.kind {
             WITHDRAW_LEAVE => LEFT,

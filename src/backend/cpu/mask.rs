@@ -64,7 +64,7 @@ pub unsafe fn zero_absent(link: &Link, args: &DispatchArgs) -> Outcome {
 
 /// # Safety
 /// As for [`super::run`].
-pub unsafe fn mask_or_read(link: &Link, args: &MaskArgs) -> Outcome {
+pub unsafe fn mask_or_read(link: &Link, args: &ControlArgs) -> Outcome {
     if args.out.is_null() {
         link.mask(args.rank as usize);
         return Ok(());

@@ -81,6 +81,7 @@ impl Launcher {
             let to_count = || count_bytes(window.experts, window.ranks);
             let shared_bytes = match kernel {
                 Count | RelayLand => to_count(),
+                Balance => BALANCE_BYTES,
                 Place => place_bytes(experts, window.ranks),
                 CountAndPlace => to_count().max(place_bytes(experts, window.ranks)),
                 LatencyDispatch => match work {
@@ -99,6 +100,10 @@ impl Launcher {
             unsafe { loaded.launch(stream, grid, shared_bytes, args) }
         };
         let launch = |kernel, variant, useful| launch_with(kernel, variant, useful, args);
+        let control = |step, args| {
+            let args = ControlArgs { step, ..args };
+            launch_with(Control, 0, 1, (&raw const args).cast())
+        };
         let launched = stream.context().bind_to_thread().and_then(|()| match work {
             Work::Count(_) => launch(Count, 0, ranges),
             Work::Unpack(_) => launch(Unpack, 0, window.ranks),
@@ -129,11 +134,17 @@ impl Launcher {
             Work::Reduce(args) => {
                 launch(receive, args.combine.row_type, tokens.max(1) << path.split)
             }
-            Work::Borrow(_) => launch(Borrow, 0, 1),
-            Work::Withdraw(_) => launch(Withdraw, 0, 1),
+            Work::Borrow(&window) => control(
+                ControlStep::Borrow,
+                ControlArgs {
+                    window,
+                    ..ControlArgs::default()
+                },
+            ),
+            Work::Withdraw(&args) => control(ControlStep::Withdraw, args),
             Work::SettleAbsent(_) => launch(SettleAbsent, 0, 1),
             Work::ZeroAbsent(_) => launch(ZeroAbsent, 0, window.max_tokens),
-            Work::Mask(_) => launch(MaskOrRead, 0, 1),
+            Work::Mask(&args) => control(ControlStep::Mask, args),
             Work::Round(rows, &relay) => {
                 let useful = match relay.step {
                     RoundStep::Send | RoundStep::Receive => all_tokens,
@@ -151,7 +162,11 @@ impl Launcher {
                     }
                 }
             }
-            Work::Balance(_) | Work::Copies(_) => unreachable!("a GPU is refused copies"),
+            Work::Balance(args) if args.step == BalanceStep::Count => launch(Balance, 0, 1),
+            Work::Balance(_) => launch(Balance, 0, ranges),
+            Work::Copies(args) => {
+                launch(MoveCopies, 0, (args.piece_bytes >> 14).min(1 << 16) as u32)
+            }
             Work::Relay(step, args) => {
                 let relayed = args.relay.relayed_count;
                 let (kernel, useful) = match step {

@@ -5,7 +5,7 @@ use std::ffi::CString;
 use cudarc::driver::{DriverError, result, sys};
 
 /// Any one kernel.
-const PROBE: &str = "borrow";
+const PROBE: &str = "control";
 
 /// Loaded code, which lasts as long as its context. cudarc's own would keep the context alive, and
 /// unloading it waits for the whole GPU.

@@ -140,11 +140,11 @@ macro_rules! __list_checks {
                 masking::a_rank_that_has_left_is_masked_at_once,
                 graphs::a_graph_replays_without_a_masked_rank_and_then_with_it,
             }
-            [Requirement::Copies] [on_cpu on_nodes] {
+            [] [on_one_node on_nodes] {
                 balancing::fixed_copies_share_their_experts_rows,
                 balancing::a_balanced_round_gives_the_reference_bits,
             }
-            [Requirement::Copies, Requirement::Together, Requirement::OwnExchanges] [on_cpu on_nodes] {
+            [Requirement::Together, Requirement::OwnExchanges] [on_one_node on_nodes] {
                 balancing::a_graph_follows_new_copies,
                 balancing::blocks_and_the_order_of_rows_are_as_asked,
                 balancing::a_bad_id_names_no_copy,
@@ -153,7 +153,7 @@ macro_rules! __list_checks {
                 copies::a_wrong_fetch_or_sum_is_refused_with_its_cause,
                 copies::ranks_that_differ_over_copies_are_all_told,
             }
-            [Requirement::Copies, Requirement::SeveralNodes, Requirement::OwnExchanges] [on_nodes] {
+            [Requirement::SeveralNodes, Requirement::OwnExchanges] [on_nodes] {
                 copies::a_node_that_skips_a_fetch_is_out_of_step,
             }
             [Requirement::OneNode] [on_one_node] {

@@ -10,8 +10,6 @@ pub enum Requirement {
     OneNode,
     SeveralNodes,
     Masking,
-    /// Experts can have copies.
-    Copies,
     /// Exchanges of its own, for something that the network has little part in.
     OwnExchanges,
     /// More ranks than the job has, which only running the check shows.
@@ -25,7 +23,6 @@ impl Requirement {
             Self::OneNode => !rig.spans_nodes(),
             Self::SeveralNodes => rig.spans_nodes(),
             Self::Masking => rig.can_mask(),
-            Self::Copies => !rig.machine.is_cuda(),
             Self::OwnExchanges => !rig.reuses_exchanges(),
             Self::MoreRanks => true,
         }
@@ -38,7 +35,6 @@ impl Requirement {
             Self::OneNode => "one node",
             Self::SeveralNodes => "several nodes",
             Self::Masking => "one node or libfabric",
-            Self::Copies => "the CPU",
             Self::OwnExchanges => "--full",
             Self::MoreRanks => "more ranks",
         }
