@@ -43,6 +43,15 @@ INLINE u32 fixed_copy(const BalanceArgs& args, u32 expert, u32 ordinal) {
   return copy == 0 ? expert : args.experts + starts[0] + copy - 1;
 }
 
+// The host has returned by now, and its next kernels may use both as indices.
+INLINE void choose_none(const BalanceArgs& args, u32 first, u32 end) {
+  u32 words = args.call.plan.top_k * (args.out_id_type == TYPE_I64 ? 2 : 1);
+  for (u32 i = first * words + threadIdx.x; i < end * words; i += THREADS)
+    reinterpret_cast<i32*>(args.out_ids)[i] = -1;
+  u32 slots = blockIdx.x == 0 && args.out_copies ? args.call.window.ranks * args.spare_slots : 0;
+  for (u32 slot = threadIdx.x; slot < slots; slot += THREADS) args.out_copies[slot] = -1;
+}
+
 // Each block has a range of the tokens. It counts the earlier ones, and plans, for itself.
 KERNEL balance(ARGS BalanceArgs args) {
   const Window& window = args.call.window;
@@ -66,6 +75,8 @@ KERNEL balance(ARGS BalanceArgs args) {
     ordinals.replace_ids(first, end, bytes, [&](u32 expert, u32 ordinal) {
       return assigns ? split.holder(expert, ordinal) : fixed_copy(args, expert, ordinal);
     });
+  } else {
+    choose_none(args, first, end);
   }
   if (receives) link.end_receive(args.call, ok, [](bool) {});
 }

@@ -5,7 +5,8 @@
 #include "dispatch/count.cuh"
 #include "network/relay_list.cuh"
 
-// The messages of a masked rank may hold anything.
+// The messages of a masked rank may hold anything. Another track can mask it between two looks, so
+// threads that go on together take a vote.
 INLINE bool is_masked(const Link& link, u32 rank) {
   return masks(link.window) && load_relaxed(link.own<u64>(link.window.shared.masked) + rank);
 }
@@ -105,6 +106,7 @@ INLINE void relay_collect(const RelayArgs& args) {
   u32 first = link.window.nodes - 1, relayed = args.relay.relayed_count;
   for_each_row(args, args.relay.outgoing, first, lanes_with(!healthy(link.window)) ? 0 : relayed,
                [&](u32 source, RoundMessage round, u32 entry, Piece piece) {
+                 if (lanes_with(is_masked(link, args.relay.relayed[source]))) return true;
                  return collect_piece(link, args, summer, source, round, entry, piece);
                });
   if (is_last_block(&args.relay.state->blocks_done)) vouch(link, args, first, relayed);
@@ -124,7 +126,7 @@ INLINE void land_routing(const Link& link, const RelayArgs& args, u32 source) {
   const Window& window = link.window;
   const Call& call = args.call;
   u32 rank = args.relay.relayed[source], message = window.nodes - 1 + source;
-  if (is_masked(link, rank)) return;
+  if (__syncthreads_or(is_masked(link, rank))) return;
   RoutingMessage routing(args, message);
   MessageHead head = *routing.head;
   if (head.failure != 0) return void(spread(window, head.failure));
@@ -193,7 +195,7 @@ KERNEL relay_land(ARGS RelayArgs args) {
   for_each_row(args, relay.incoming, first, ok && scatters ? messages : 0,
                [&](u32 source, RoundMessage round, u32 entry, Piece piece) {
                  u32 rank = relay.relayed[source];
-                 if (!is_masked(link, rank))
+                 if (!lanes_with(is_masked(link, rank)))
                    copy_row<Way::TO_OUTBOX>(args, link.base_of(rank), entry,
                                             round.row(relay, piece.row), piece);
                  return true;

@@ -88,6 +88,8 @@ def test_what_cannot_have_copies_is_refused_on_every_rank(job):
     _, copies = exchange.balance(batch.ids)
     with pytest.raises(InvalidError, match="of one size"):
         exchange.fetch_copies(batch.x.new_ones(4, 3), batch.x.new_ones(1, 2), copies)
+    with pytest.raises(InvalidError, match="overlap the ids"):
+        exchange.raw.balance(ids := batch.ids.new_zeros(40, 4), ids, copies)
     exchange.balance(batch.ids)
     exchange.synchronize()
 

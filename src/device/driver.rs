@@ -143,15 +143,11 @@ pub fn pci_address(context: &CudaContext) -> Result<String> {
         .to_lowercase())
 }
 
-/// Makes what a network card has written to the context's GPU visible to its kernels. On a GPU that
-/// keeps that order by itself, the driver does nothing.
-pub fn flush_rdma_writes(context: &CudaContext) -> Result<()> {
-    use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as TO_OWNER;
-    use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
-    // SAFETY: the context is current.
-    let flush = |()| unsafe { sys::cuFlushGPUDirectRDMAWrites(CURRENT, TO_OWNER) }.result();
+/// Whether kernels see what a network card has written to the context's GPU, in order and with no flush.
+pub fn orders_rdma_writes(context: &CudaContext) -> bool {
+    use sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as OWNER;
+    use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING as ORDERING;
     context
-        .bind_to_thread()
-        .and_then(flush)
-        .doing("flushing the network's writes")
+        .attribute(ORDERING)
+        .is_ok_and(|ordering| ordering >= OWNER as i32)
 }

@@ -14,7 +14,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 
 pub use driver::{
-    Context, can_export, enable_peer_access, flush_rdma_writes, location, pci_address,
+    Context, can_export, enable_peer_access, location, orders_rdma_writes, pci_address,
 };
 pub use gpu_id::GpuId;
 pub use nvlink::{Clique, is_same_or_linked};

@@ -169,8 +169,15 @@ impl Exchange {
         if let Some((chosen, copies)) = results {
             chosen.grid.check(CHOSEN, ID_TYPES, ids.shape())?;
             copies.grid.check("copies", &[Dtype::I32], [ranks, spare])?;
-            args.out_id_type = chosen.grid.dtype as u32;
+            let chosen_type = chosen.grid.dtype;
+            args.out_id_type = chosen_type as u32;
             args.out_ids = hold.write(CHOSEN, chosen, 1)?;
+            let bytes = |id_type: Dtype| id_type.bytes([tokens, top_k]) as u64;
+            require!(
+                args.ids.0 + bytes(ids.dtype()) <= args.out_ids.0
+                    || args.out_ids.0 + bytes(chosen_type) <= args.ids.0,
+                "{CHOSEN} overlap the ids. Give them a tensor of their own."
+            );
             args.out_copies = hold.write("copies", copies, 1)?;
         }
         Ok(args)

@@ -7,6 +7,9 @@ use crate::memory::Tensor;
 use crate::model::abi::{BalanceArgs, DispatchArgs, Ptr};
 use crate::model::{Dtype, Layout, Mode, Result, require};
 
+/// With latency mode's own share, that dispatch could keep out the relay of another track.
+const SMS: u32 = 8;
+
 /// That dispatch's tensors.
 pub struct GatheredCounts {
     experts: usize,
@@ -93,15 +96,16 @@ impl Exchange {
     ) -> Result<T> {
         let index = self.make_room_for_counts()?;
         let (config, window) = (self.config.clone(), self.window);
-        let before = (self.limits, self.direct_below, self.label);
+        let before = (self.limits, self.direct_below, self.label, self.sms);
         self.reshape(&config.for_counts(self.ranks()))?;
         self.window.mode = Mode::Latency;
+        self.sms = Some(self.sms.map_or(SMS, |sms| sms.min(SMS)));
         self.label ^= args.call.header.shape;
         let mut counts = self.gathered.swap_remove(index);
         let result = half(self, &mut counts);
         self.gathered.push(counts);
         (self.config, self.window) = (config, window);
-        (self.limits, self.direct_below, self.label) = before;
+        (self.limits, self.direct_below, self.label, self.sms) = before;
         result
     }
 }

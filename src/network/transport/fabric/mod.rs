@@ -16,9 +16,9 @@ use std::thread::JoinHandle;
 use cudarc::driver::CudaContext;
 
 use super::{Transfer, Transport};
-use crate::device::{Device, pci_address};
+use crate::device::{Device, orders_rdma_writes, pci_address};
 use crate::group::Stage;
-use crate::model::{Error, Network, Result, TransportInfo};
+use crate::model::{Error, Network, Result, TransportInfo, require};
 use crate::network::side_stream::spawn;
 use crate::network::watchdog::Health;
 use crate::network::{Buffers, Needs};
@@ -141,6 +141,11 @@ pub fn connect(
 impl Parts {
     fn open(&self, stage: &Stage) -> Result<Opened> {
         let (topology, rank, library) = (stage.group.topology(), self.health.rank, Library::get()?);
+        // A flush is a call of the driver, which could wait behind the kernel that waits for it.
+        require!(
+            !self.is_direct || self.gpu.as_deref().is_some_and(orders_rdma_writes),
+            "the GPU does not keep a network card's writes in order."
+        );
         let (offers, gpu) = (
             library.offers(self.is_direct),
             self.gpu.as_deref().map(pci_address).transpose()?,
@@ -217,7 +222,6 @@ impl Parts {
                 cards,
                 buffers: self.buffers.clone(),
                 health: self.health.clone(),
-                direct: self.gpu.clone().filter(|_| self.is_direct),
             };
             let (requests, queue) = mpsc::channel();
             Ok((

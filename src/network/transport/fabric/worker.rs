@@ -5,12 +5,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::CudaContext;
-
 use super::credits::Credits;
 use super::endpoint::Endpoint;
 use super::mailbox::Reader;
-use crate::device::flush_rdma_writes;
 use crate::model::Result;
 use crate::network::Buffers;
 use crate::network::transport::Transfer;
@@ -35,8 +32,6 @@ pub struct Worker {
     pub cards: Vec<Card>,
     pub buffers: Arc<Buffers>,
     pub health: Arc<Health>,
-    /// That of a GPU in whose own memory the buffers lie.
-    pub direct: Option<Arc<CudaContext>>,
 }
 
 /// Who waits for the present swap.
@@ -88,10 +83,7 @@ impl Worker {
             }
             match asker.take_if(|_| self.cards.iter().all(|card| card.credits.is_idle())) {
                 Some(Asker::Host(answer)) => drop(answer.send(Ok(()))),
-                Some(Asker::Gpu) => {
-                    self.direct.as_deref().map(flush_rdma_writes).transpose()?;
-                    mailbox.iter().for_each(Reader::answer);
-                }
+                Some(Asker::Gpu) => mailbox.iter().for_each(Reader::answer),
                 None => {}
             }
             let is_needed = asker.is_some() || mailbox.is_some();
