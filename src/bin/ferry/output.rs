@@ -14,13 +14,16 @@ const FLAGS: [(&str, &str); 3] = [
     ("Config::max_tokens", "--tokens"),
 ];
 
-/// Writes a report to standard output, as JSON or as `table`. A reader that has seen enough, such as
-/// `head`, is no failure.
+/// Writes a report to standard output, as JSON or as `table`.
 pub fn print(json: bool, report: &impl Serialize, table: impl Display) -> Result<()> {
-    let text = match json {
-        true => serde_json::to_string(report)?,
-        false => table.to_string(),
-    };
+    match json {
+        true => print_line(serde_json::to_string(report)?),
+        false => print_line(table),
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub fn print_line(text: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),

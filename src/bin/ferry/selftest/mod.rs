@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use self::report::{Outcome, Report};
 use crate::launch_flags::LaunchArgs;
-use crate::output::print;
+use crate::output::{print, print_line};
 
 /// The checks' memory grows with the square of the ranks.
 const MAX_RANKS: usize = 128;
@@ -87,7 +87,17 @@ pub fn run(args: &Args) -> Result<()> {
         let (first, step) = if brief { (turn, rigs.len()) } else { (0, 1) };
         runs.extend((runnable.iter().skip(first).step_by(step)).map(|&check| (rig, check)));
     }
-    let outcomes = run_checks(&machine, &runs, &mut left_out)?;
+    // A job that is ended early, as at Slurm's time limit, leaves the lines that it got to.
+    let device = machine.describe();
+    let mut heading = Some(format!(
+        "back end {device}, {ranks} ranks, windows in {links}"
+    ));
+    let outcomes = run_checks(&machine, &runs, &mut left_out, |outcome| {
+        if args.json || !machine.prints() {
+            return Ok(());
+        }
+        (heading.take().into_iter().chain(outcome.lines())).try_for_each(print_line)
+    })?;
     if outcomes.is_empty() {
         let message = match left_out.values().min() {
             Some(Requirement::MoreRanks) | None => {
@@ -120,7 +130,7 @@ pub fn run(args: &Args) -> Result<()> {
         checks: outcomes,
     };
     if machine.prints() {
-        print(args.json, &report, report.table(&machine))?;
+        print(args.json, &report, report.summary())?;
     }
     let message = format!("{failed} of {} checks failed.", report.checks.len());
     match &machine.job {
@@ -166,6 +176,7 @@ fn run_checks(
     machine: &Machine,
     runs: &[(&Rig, &Check)],
     left_out: &mut BTreeMap<&'static str, Requirement>,
+    mut show: impl FnMut(&Outcome) -> Result<()>,
 ) -> Result<Vec<Outcome>> {
     let progress = match machine.prints() {
         true => ProgressBar::new(runs.len() as u64),
@@ -192,14 +203,16 @@ fn run_checks(
             job.all_gather(&[])?;
         }
         let copies = if rig.tma { "bulk" } else { "plain" };
-        outcomes.push(Outcome {
+        let outcome = Outcome {
             name: check.name,
             mode: rig.mode,
             fixed_messages: rig.fixed_messages,
             copies: machine.is_cuda().then_some(copies),
             seconds: start.elapsed().as_secs_f64(),
             error: error.map(|error| format!("{error:#}")),
-        });
+        };
+        progress.suspend(|| show(&outcome))?;
+        outcomes.push(outcome);
     }
     progress.finish_and_clear();
     Ok(outcomes)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_ep::harness::{Links, Machine, ModeFlag, Schedule};
+use ferry_ep::harness::{Links, ModeFlag, Schedule};
 use serde::Serialize;
 
 use crate::call_flags;
@@ -39,7 +39,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    fn lines(&self) -> Vec<String> {
+    pub fn lines(&self) -> Vec<String> {
         let status = if self.error.is_some() { "FAILED" } else { "ok" };
         let mut how = vec![call_flags::name(self.mode)];
         how.extend(self.fixed_messages.then(|| "fixed messages".to_owned()));
@@ -56,14 +56,9 @@ impl Outcome {
 }
 
 impl Report {
-    pub fn table(&self, machine: &Machine) -> String {
-        let mut lines = vec![format!(
-            "back end {}, {} ranks, windows in {}",
-            machine.describe(),
-            self.ranks,
-            self.links
-        )];
-        lines.extend(self.checks.iter().flat_map(Outcome::lines));
+    /// What follows the checks' own lines.
+    pub fn summary(&self) -> String {
+        let mut lines = Vec::new();
         let mut counts = BTreeMap::<&str, usize>::new();
         for (name, need) in &self.needs {
             let name = name.replace('_', " ");
