@@ -4,6 +4,21 @@
 
 #include "dispatch/routing.cuh"
 
+// The tokens are cut into ranges in the same way whatever the SMs, so that one half of a call finds
+// the other's tallies. The counts' own dispatch between nodes has one chunk, and so leaves none.
+struct Ranges {
+  u32 tokens, count, each;
+
+  INLINE explicit Ranges(const Call& call)
+      : tokens(call.header.tokens),
+        count(max(min(div_ceil(tokens, CHUNK), BALANCE_RANGES), 1u)),
+        each(div_ceil(div_ceil(tokens, CHUNK), count) * CHUNK) {}
+
+  INLINE u32 start(u32 range) const { return min(range * each, tokens); }
+};
+
+static_assert(BALANCE_RANGES <= COUNT_RANGES && BALANCE_RANGES * BALANCED_SLOTS <= TALLY_WORDS);
+
 class Ordinals {
   const Link& link;
   const BalanceArgs& args;
@@ -12,18 +27,38 @@ class Ordinals {
   // By expert, those of the tokens so far. It is the start of shared memory.
   u32* const rows = reinterpret_cast<u32*>(dynamic_shared);
 
-  // Counts the tokens before `end`, with all of shared memory.
-  INLINE Ordinals(const Link& link, const BalanceArgs& args, u32 end) : link(link), args(args) {
-    for (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) rows[expert] = 0;
-    advance(0, end, BALANCE_BYTES, [](u32, u32) {});
+  INLINE Ordinals(const Link& link, const BalanceArgs& args) : link(link), args(args) {}
+
+  // Starts from the tallies of so many ranges.
+  INLINE void start_after(u32 ranges) const {
+#pragma unroll 1
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
+      u32 sum = 0;
+#pragma unroll
+      for (u32 range = 0; range < BALANCE_RANGES; ++range)
+        sum += range < ranges ? tally(range)[expert] : 0;
+      rows[expert] = sum;
+    }
   }
 
-  // Goes on from there, within so many `bytes`. It writes the id that `choose` gives for an expert
-  // and the number of its earlier rows.
+  INLINE void save_tally(u32 range) const {
+#pragma unroll 1
+    for (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS)
+      tally(range)[expert] = rows[expert];
+  }
+
+  // Adds these tokens, with all of shared memory.
+  INLINE void count(u32 first, u32 end) const {
+    advance(first, end, BALANCE_BYTES, [](u32, u32) {});
+  }
+
+  // The same within so many `bytes`. It writes the id that `choose` gives for an expert and the
+  // number of its earlier rows.
   template <class Choose>
   INLINE void replace_ids(u32 first, u32 end, u32 bytes, Choose choose) const {
     u32 top_k = args.call.plan.top_k;
     advance(first, end, bytes, [&](u32 first, u32 end) {
+#pragma unroll 1
       for (u32 entry = first * top_k + threadIdx.x; entry < end * top_k; entry += THREADS) {
         i64 id = read_id(args, entry), chosen = -1;
         if (u64(id) < args.experts) {
@@ -43,38 +78,49 @@ class Ordinals {
   }
 
  private:
+  INLINE u32* tally(u32 range) const { return link.window.local.tallies + range * args.experts; }
+
   // By chunk and expert.
   INLINE u32* marks() const { return rows + args.experts; }
 
   // `token` counts from the first that is marked.
   INLINE u32 ordinal(u32 expert, u32 token) const {
     u32 before = rows[expert], *word = marks() + expert;
+#pragma unroll 1
     for (u32 chunk = 0; chunk < token / CHUNK; ++chunk, word += args.experts)
       before += __popc(*word);
     return before + __popc(*word & lanes_below(token % CHUNK));
   }
 
-  // `visit` is given each run of tokens while it is marked.
+  // `visit` is given each run of tokens while it is marked. An ordinal costs a look at each earlier
+  // chunk of its run, so those are short.
   template <class Visit>
   INLINE void advance(u32 first, u32 last, u32 bytes, Visit visit) const {
-    u32 run = (bytes / 4 / args.experts - 1) * CHUNK;
-    for (__syncthreads(); first < last; first += run) {
+    u32 run = min(bytes / 4 / args.experts - 1, 32u) * CHUNK;
+#pragma unroll 1
+    for (; first < last; first += run) {
       u32 end = min(first + run, last), words = div_ceil(end - first, CHUNK) * args.experts;
+#pragma unroll 1
       for (u32 i = threadIdx.x; i < words; i += THREADS) marks()[i] = 0;
       __syncthreads();
       mark(first, end);
       __syncthreads();
       visit(first, end);
-      for (u32 i = threadIdx.x; i < words; i += THREADS) {
-        if (u32 tokens = marks()[i]) atomicAdd(rows + i % args.experts, u32(__popc(tokens)));
+#pragma unroll 1
+      for (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
+        u32 sum = rows[expert];
+#pragma unroll 1
+        for (u32 i = expert; i < words; i += args.experts) sum += __popc(marks()[i]);
+        rows[expert] = sum;
       }
       __syncthreads();
     }
   }
 
   INLINE void mark(u32 first, u32 end) const {
-    constexpr u32 AT_ONCE = 8;
+    constexpr u32 AT_ONCE = 2;
     u32 top_k = args.call.plan.top_k, entries = (end - first) * top_k;
+#pragma unroll 1
     for (u32 start = threadIdx.x; start < entries; start += AT_ONCE * THREADS) {
       u64 ids[AT_ONCE];
 #pragma unroll

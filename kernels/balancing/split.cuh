@@ -32,9 +32,9 @@ class Split {
   INLINE static constexpr u32 bytes_before() { return BALANCE_BYTES - sizeof(Split); }
   INLINE static Split& get() { return *reinterpret_cast<Split*>(dynamic_shared + bytes_before()); }
 
-  // The trials use what lies between the ordinals' rows and this.
   INLINE void plan(const Link& link, const BalanceArgs& args, SentRows sent) {
     add_up(link.window, args, sent);
+#pragma unroll 1
     for (u32 node = 0; node < link.window.nodes; ++node) plan_node(link, args, node);
     keep_own_rows(link.window, args, sent);
     order_holders(args.experts, args.experts + link.window.ranks * args.spare_slots);
@@ -43,13 +43,20 @@ class Split {
   INLINE u32 holder(u32 expert, u32 ordinal) const {
     if (ordinal < staying[expert]) return own_holder[expert];
     u32 id = first_holder[expert];
+#pragma unroll 1
     while (next[id] != NONE && before[expert] + ordinal >= end[id]) id = next[id];
     return id;
   }
 
  private:
+  // What lies between the ordinals' rows and this.
+  INLINE static u32* scratch(u32 experts) {
+    return reinterpret_cast<u32*>(dynamic_shared) + experts;
+  }
+
   INLINE void add_up(const Window& window, const BalanceArgs& args, SentRows sent) {
     u32 experts = args.experts, set_up_spare = (window.experts - experts) / window.ranks;
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < experts; i += THREADS) share[i] = before[i] = staying[i] = 0;
     if (u32 rank = threadIdx.x; rank < window.ranks) {
       first_place[rank] = experts_before(window, rank) - rank * set_up_spare;
@@ -58,17 +65,23 @@ class Split {
     if (threadIdx.x == 0) first_place[window.ranks] = experts;
     __syncthreads();
     // Several threads share an expert's sources.
+    constexpr u32 AT_ONCE = 8;
     u32 sharing = max(THREADS / experts, 1u);
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < sharing * experts; i += THREADS) {
       u32 expert = i % experts, all = 0, earlier = 0;
-#pragma unroll 4
-      for (u32 home = i / experts; home < window.ranks; home += sharing) {
-        u32 rows = sent.of(home, expert);
-        all += rows, earlier += home < window.rank ? rows : 0;
+#pragma unroll 1
+      for (u32 first = i / experts; first < window.ranks; first += AT_ONCE * sharing) {
+#pragma unroll
+        for (u32 j = 0; j < AT_ONCE; ++j) {
+          u32 home = first + j * sharing, rows = home < window.ranks ? sent.of(home, expert) : 0;
+          all += rows, earlier += home < window.rank ? rows : 0;
+        }
       }
       atomicAdd(share + expert, all), atomicAdd(before + expert, earlier);
     }
     __syncthreads();
+#pragma unroll 1
     for (u32 expert = threadIdx.x; expert < experts; expert += THREADS) {
       Route route = route_of(window, expert);
       share[expert] = div_ceil(share[expert], args.align);
@@ -78,22 +91,25 @@ class Split {
     }
   }
 
-  // The warps try limits side by side, as many at a time as there is room for.
+  // The warps try limits side by side. One of the lowest can usually be met, so those go first,
+  // each with one of the SM's four schedulers to itself.
   INLINE void plan_node(const Link& link, const BalanceArgs& args, u32 number) {
     if (warp() == 0) list_ranks(link, number);
     __syncthreads();
     Node node = {node_ranks, first_place, node_size};
-    u32* memory = reinterpret_cast<u32*>(dynamic_shared) + args.experts;
-    u32 words = Trial::words(args, node.size);
-    u32 at_once = min((bytes_before() / 4 - args.experts) / words, WARPS);
-    for (u32 first = 0, found = false; !found && first < TRIALS; first += at_once) {
+    u32* memory = scratch(args.experts);
+    u32 words = Trial::words(args, node.size), first = 0;
+    u32 fitting = min((bytes_before() / 4 - args.experts) / words, WARPS);
+#pragma unroll 1
+    for (u32 count = min(fitting, 4u);; first += count, count = fitting) {
       u32 step = first + warp();
-      found = warp() < at_once && step < TRIALS &&
-              attempt(args, node, Trial(args, node.size, memory + warp() * words), step);
+      bool found = warp() < count && step < TRIALS &&
+                   attempt(args, node, Trial(args, node.size, memory + warp() * words), step);
       if (found && lane() == 0) atomicMin(&winner, step);
-      found = !__syncthreads_and(!found);
+      if (!__syncthreads_and(!found) || first + count >= TRIALS) break;
     }
-    Trial trial(args, node.size, memory + winner % at_once * words);
+    Trial trial(args, node.size, memory + (winner - first) * words);
+#pragma unroll 1
     for (u32 i = threadIdx.x; i < node.size * args.spare_slots; i += THREADS) {
       u32 rank = node.ranks[i / args.spare_slots], blocks = trial.blocks[i];
       u32 slot = rank * args.spare_slots + i % args.spare_slots, id = args.experts + slot;
@@ -107,6 +123,7 @@ class Split {
 
   INLINE void list_ranks(const Link& link, u32 node) {
     u32 size = 0;
+#pragma unroll 1
     for (u32 first = 0; first < link.window.ranks; first += 32) {
       u32 rank = first + lane();
       bool is_here =
@@ -121,19 +138,23 @@ class Split {
   INLINE bool attempt(const BalanceArgs& args, const Node& node, Trial trial, u32 step) const {
     constexpr u32 LAST = TRIALS - 1;
     u32 total = 0, highest = 0;
+#pragma unroll 1
     for (u32 i = lane(); i < node.size; i += 32)
       total += load[node.ranks[i]], highest = max(highest, load[node.ranks[i]]);
     total = __reduce_add_sync(ALL_LANES, total), highest = __reduce_max_sync(ALL_LANES, highest);
     u64 span = u64(node.size) * highest - total;
     u64 limit = total + span * (step * step * step) / (LAST * LAST * LAST);
     u32 each = limit / node.size, longer = u32(limit) - each * node.size;
+#pragma unroll 1
     for (u32 i = lane(); i < node.size; i += 32)
       trial.excess[i] = load[node.ranks[i]] - each - (i < longer);
+#pragma unroll 1
     for (u32 i = lane(); i < args.experts; i += 32) trial.left[i] = share[expert_at[i]];
     return trial.succeeds(args, node);
   }
 
   INLINE void keep_own_rows(const Window& window, const BalanceArgs& args, SentRows sent) {
+#pragma unroll 1
     for (u32 id = threadIdx.x; id < args.experts + window.ranks * args.spare_slots; id += THREADS) {
       u32 expert = expert_of[id], rank = rank_of[id], rows = share[id] * args.align;
       if (expert == NONE) continue;
@@ -147,19 +168,27 @@ class Split {
 
   // Links each expert's holders in order of rank. No rank has two of them.
   INLINE void order_holders(u32 experts, u32 holders) {
+    // First a chain from each expert through its copies, in any order.
+    u32* chain = scratch(experts);
+#pragma unroll 1
+    for (u32 expert = threadIdx.x; expert < experts; expert += THREADS) chain[expert] = NONE;
+    __syncthreads();
+#pragma unroll 1
+    for (u32 id = experts + threadIdx.x; id < holders; id += THREADS) {
+      if (expert_of[id] != NONE) chain[id] = atomicExch(chain + expert_of[id], id);
+    }
+    __syncthreads();
+#pragma unroll 1
     for (u32 id = threadIdx.x; id < holders; id += THREADS) {
       u32 expert = expert_of[id], rank = rank_of[id], rows = 0, later = NONE, is_first = true;
       if (expert == NONE) continue;
-      auto meet = [&](u32 other) {
+#pragma unroll 1
+      for (u32 other = expert; other != NONE; other = chain[other]) {
         if (rank_of[other] <= rank) {
           rows += share[other], is_first &= other == id;
         } else if (later == NONE || rank_of[other] < rank_of[later]) {
           later = other;
         }
-      };
-      meet(expert);
-      for (u32 other = experts; other < holders; ++other) {
-        if (expert_of[other] == expert) meet(other);
       }
       end[id] = rows, next[id] = later;
       if (is_first) first_holder[expert] = id;
@@ -168,5 +197,5 @@ class Split {
   }
 };
 
-// Whatever the sizes, there is room for the ordinals' rows and one trial.
+// Whatever the sizes, there is room for the ordinals' rows, and for one trial or the chains.
 static_assert(BALANCE_BYTES - sizeof(Split) >= 4 * (2 * BALANCED_SLOTS + THREADS));

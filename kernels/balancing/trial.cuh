@@ -3,20 +3,26 @@
 
 #include "common/ptx.cuh"
 
+// A warp finds the first of some values that is the highest. Each lane sees its own in order.
 struct Highest {
-  i32 value;
-  u32 index;
+  i32 value = -0x7fffffff - 1;
+  u32 index = 0;
 
-  // A warp finds the first of `count` that has the highest value.
-  template <class Value>
-  INLINE static Highest of(u32 count, Value value_of) {
+  INLINE void see(i32 other, u32 at) {
+    if (other > value) value = other, index = at;
+  }
+
+  INLINE Highest in_warp() const {
     constexpr u32 SIGN = 1u << 31;
-    u32 most = 0, index = 0;
-    for (u32 i = lane(); i < count; i += 32) {
-      if (u32 value = value_of(i) ^ SIGN; value > most) most = value, index = i;
-    }
-    u32 top = __reduce_max_sync(ALL_LANES, most);
-    return {i32(top ^ SIGN), __reduce_min_sync(ALL_LANES, most == top ? index : ~0u)};
+    i32 top = __reduce_max_sync(ALL_LANES, u32(value) ^ SIGN) ^ SIGN;
+    return {top, __reduce_min_sync(ALL_LANES, value == top ? index : ~0u)};
+  }
+
+  INLINE static Highest of(const i32* values, u32 count) {
+    Highest own;
+#pragma unroll 1
+    for (u32 i = lane(); i < count; i += 32) own.see(values[i], i);
+    return own.in_warp();
   }
 };
 
@@ -46,31 +52,37 @@ struct Trial {
   INLINE bool succeeds(const BalanceArgs& args, const Node& node) const {
     u32 spare = args.spare_slots;
     i32 cost = args.cost;
+#pragma unroll 1
     for (u32 i = lane(); i < node.size * spare; i += 32) blocks[i] = 0;
     __syncwarp();
-    auto busiest = [&] { return Highest::of(node.size, [&](u32 i) { return excess[i]; }); };
-    for (Highest over = busiest(); over.value >= cost;) {
-      if (spare == 0) return false;
-      Highest to =
-          Highest::of(node.size, [&](u32 i) { return blocks[i * spare] ? 0 : -excess[i]; });
-      u32 from = over.index, first = node.first_place[node.ranks[from]], slot = 0;
-      u32 experts = node.first_place[node.ranks[from] + 1] - first;
-      for (; slot < spare && over.value >= cost; ++slot) {
-        Highest expert = Highest::of(experts, [&](u32 i) { return left[first + i]; });
-        i32 taken = min(expert.value, to.value);
-        if (taken < cost) break;
+    while (true) {
+      Highest giver, taker;
+#pragma unroll 1
+      for (u32 i = lane(); i < node.size; i += 32) {
+        giver.see(excess[i], i);
+        taker.see(spare == 0 || blocks[i * spare] ? 0 : -excess[i], i);
+      }
+      giver = giver.in_warp(), taker = taker.in_warp();
+      if (giver.value < cost) return true;
+      const u16* first_place = node.first_place + node.ranks[giver.index];
+      u32 first = first_place[0], experts = first_place[1] - first, slot = 0;
+#pragma unroll 1
+      for (; slot < spare && taker.value >= cost; ++slot) {
+        if (giver.value < cost && Highest::of(excess, node.size).value < cost) return true;
+        Highest expert = Highest::of(left + first, experts);
+        if (expert.value < cost) break;
+        i32 taken = min(expert.value, taker.value);
+        giver.value -= taken, taker.value -= taken;
         __syncwarp();
         if (lane() == 0) {
-          left[first + expert.index] -= taken;
-          excess[from] -= taken, excess[to.index] += taken;
-          blocks[to.index * spare + slot] = taken;
-          places[to.index * spare + slot] = first + expert.index;
+          left[first + expert.index] = expert.value - taken;
+          excess[giver.index] = giver.value, excess[taker.index] = -taker.value;
+          blocks[taker.index * spare + slot] = taken;
+          places[taker.index * spare + slot] = first + expert.index;
         }
         __syncwarp();
-        to.value -= taken, over = busiest();
       }
       if (slot == 0) return false;
     }
-    return true;
   }
 };

@@ -21,6 +21,12 @@ INLINE bool is_last_in_grid(u32* count, u32 all) {
   return true;
 }
 
+// Every thread ends a step here. True for the last block, after a fence.
+INLINE bool is_last_block(u32* count) {
+  __syncthreads();
+  return __syncthreads_or(warp() == 0 && is_last_in_grid(count, gridDim.x));
+}
+
 // Every thread of a block ends one of a send's `parts` here. True for one warp, after the last.
 INLINE bool ends_send(State& state, u32 parts) {
   __syncthreads();

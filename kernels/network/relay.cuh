@@ -1,6 +1,7 @@
 // What the steps between nodes share. Messages are numbered by node, and then by relayed rank.
 #pragma once
 
+#include "common/arrive.cuh"
 #include "common/copy.cuh"
 #include "common/ring.cuh"
 #include "common/route.cuh"
@@ -76,12 +77,6 @@ struct RoundMessage {
 // What RelayState::landed reaches once a round of the call has landed.
 INLINE u64 landing(u64 epoch, u32 round) {
   return epoch * ROUNDS - (ROUNDS - 1 - min(round, ROUNDS - 1));
-}
-
-// Every thread ends a step here. True for the last block, after a fence.
-INLINE bool is_last_block(u32* count) {
-  __syncthreads();
-  return __syncthreads_or(warp() == 0 && is_last_in_grid(count, gridDim.x));
 }
 
 // A part of one of some rows. With few rows, several warps share each.

@@ -208,6 +208,8 @@ shared! {
     /// The most experts and spare slots that are balanced, and the shared memory of that kernel.
     const BALANCED_SLOTS: u32 = 2048;
     const BALANCE_BYTES: u32 = 96 * 1024;
+    /// The most ranges into which balancing cuts a rank's tokens.
+    const BALANCE_RANGES: u32 = 16;
     /// The limits on a rank's load that balancing tries.
     const TRIALS: u32 = 32;
     /// A wait that lasts this long is logged.

@@ -162,8 +162,7 @@ impl Launcher {
                     }
                 }
             }
-            Work::Balance(args) if args.step == BalanceStep::Count => launch(Balance, 0, 1),
-            Work::Balance(_) => launch(Balance, 0, ranges),
+            Work::Balance(_) => launch(Balance, 0, ranges.min(BALANCE_RANGES)),
             Work::Copies(args) => {
                 launch(MoveCopies, 0, (args.piece_bytes >> 14).min(1 << 16) as u32)
             }
