@@ -10,6 +10,7 @@ import torch.distributed as dist
 import deep_ep
 import deep_ep.utils.event
 from deep_ep import Buffer, Config, ElasticBuffer, EventHandle, EventOverlap
+from ferry_ep import FerryError
 
 
 def test_only_what_works_is_exported():
@@ -110,3 +111,9 @@ def test_a_barrier_waits_for_every_rank(job, sync):
 def test_both_buffers_name_their_stream(job):
     for buffer in Buffer(job.group), ElasticBuffer(job.group):
         assert buffer.get_comm_stream() == buffer.get_comm_stream() != torch.cuda.current_stream()
+
+
+@pytest.mark.peers
+def test_a_constructors_error_names_the_callers_argument(job):
+    with pytest.raises(FerryError, match="disagree on enable_shrink"):
+        Buffer(job.group, 0, 8 << 20, low_latency_mode=True, enable_shrink=job.rank == 0)

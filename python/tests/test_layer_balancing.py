@@ -79,7 +79,8 @@ class Rescaled(nn.Module):
 def test_a_copy_keeps_what_it_has_written_to_its_buffers(job, mesh, fetched):
     layer = ExpertParallel([Rescaled() for _ in range(moe.EXPERTS)], mesh, spare_slots=1)
     x = many(job)[job.rank].requires_grad_()
-    ids, weights = moe.routing(x, experts=3)
+    # One for each rank: the buffers of a list share the counter by which autograd notices a write.
+    ids, weights = moe.routing(x, experts=1, top_k=1)
     (gradient,) = torch.autograd.grad(layer(x, ids, weights).sum(), x)
     assert_close(gradient, weights.sum(1, keepdim=True).expand_as(x))
 

@@ -59,7 +59,8 @@ class BufferState:
             "the buffer has no window for a call of this size, and cannot make one while a graph "
             "is being captured.\nGive it the bytes that its size hint says.",
         )
-        first = raw.Exchange(self.group, device, replace(config, timeout=self._timeout))
+        with self.noting():
+            first = raw.Exchange(self.group, device, replace(config, timeout=self._timeout))
         tracks = [first, *map(first.track, range(1, config.tracks))]
         self._exchanges.update(tracks)
         return tracks
