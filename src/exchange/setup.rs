@@ -220,6 +220,7 @@ fn propose(
             }
             let gpu_sms = (stream.context()).attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
             Some(GpuUser {
+                node: topology.node_of(group.rank()),
                 process: PROCESS_SEED.hash_one(std::process::id()),
                 gpu: stream.context().ordinal(),
                 gpu_sms: gpu_sms.doing("counting SMs")? as usize,

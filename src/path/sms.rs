@@ -25,6 +25,7 @@ pub struct Sms {
 /// What one rank asks of its GPU.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct GpuUser {
+    pub node: usize,
     pub process: u64,
     pub gpu: usize,
     pub gpu_sms: usize,
@@ -56,6 +57,12 @@ pub fn share_of_sms(
     {
         streams.entry(user.stream).or_default().push(user.sms);
     }
+    // Their relays' streams can hold each other up until the timeout, and NCCL refuses them anyway.
+    require!(
+        streams.values().flatten().count() == 1 || users.iter().all(|user| user.node == own.node),
+        "ranks of one process share GPU {gpu}, which a job of several nodes does not allow.\n\
+         Give each rank a GPU, or a process of its own."
+    );
     let side_by_side = streams.len() * tracks;
     require!(
         streams.len() == 1 || side_by_side <= queues,
@@ -101,6 +108,7 @@ mod tests {
 
     fn users(ranks: usize, streams: usize, sms: Option<usize>) -> Vec<GpuUser> {
         let user = |rank| GpuUser {
+            node: 0,
             process: 0,
             gpu: 0,
             gpu_sms: 132,
@@ -143,6 +151,16 @@ mod tests {
             share(&all, all[0], 8),
             Ok(share(&all[..1], all[0], 8).unwrap())
         );
+    }
+
+    #[test]
+    fn on_several_nodes_only_processes_may_share_a_gpu() {
+        let mut all = users(2, 2, None);
+        all[1].node = 1;
+        let error = share(&all, all[0], 8).unwrap_err().to_string();
+        assert!(error.contains("a process of its own"), "{error}");
+        all[1].process = 1;
+        assert!(share(&all, all[0], 8).is_ok());
     }
 
     #[test]
