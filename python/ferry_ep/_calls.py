@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -49,7 +48,7 @@ def plan(
     memory = new.memory
     keep_sizes(exchange, new)
     # Each replay of a graph has counts of its own.
-    if not (memory.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not raw.is_capturing(memory.device):
         new._release_memory()
         _EARLY[memory.untyped_storage()] = new
     return memory

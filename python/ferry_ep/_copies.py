@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import raw
@@ -53,8 +52,8 @@ def _move(
         raise InvalidError(
             f"an expert and a spare slot must be of one size, not {[*sent.shape[1:]]} and {[*out.shape[1:]]}."
         )
-    written = _padded(out_rows)
-    call(_padded(rows), written, copies.contiguous())
+    written = raw.padded(out_rows)
+    call(raw.padded(rows), written, copies.contiguous())
     if written.data_ptr() != out.data_ptr():
         out.copy_(written[:, : rows.shape[1]].view(out.dtype).view(out.shape))
 
@@ -62,8 +61,3 @@ def _move(
 def _rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     columns = tensor.shape[1:].numel() * tensor.element_size() // dtype.itemsize
     return tensor.contiguous().view(-1).view(dtype).view(len(tensor), columns)
-
-
-def _padded(rows: Tensor) -> Tensor:
-    missing = -rows.shape[1] % (16 // rows.element_size())
-    return F.pad(rows, (0, missing)) if missing else raw.aligned(rows)

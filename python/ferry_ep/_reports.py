@@ -30,7 +30,7 @@ class Contents:
     homes: list[int]
     """For each token, in order of source rank and token: that rank."""
     tokens: list[int]
-    """Its number there, or -1 if that rank is on another node."""
+    """Its number there."""
     experts: list[int]
     """By slot of those tokens: its local expert."""
     rows: list[int]

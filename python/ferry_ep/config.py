@@ -49,7 +49,8 @@ class Config:
     tracks: int = 1
     """How many calls can be in flight at once."""
     fixed_messages: bool = False
-    """Between nodes, throughput mode sizes its messages for `max_tokens` and the host never waits."""
+    """Over NCCL, or where rows stream between nodes, throughput mode sizes its messages for
+    `max_tokens` and the host never waits."""
     mask_dead_ranks: bool = False
     """A rank that is late or has left is masked, and the others carry on. Nodes need libfabric."""
     sms: int | None = None

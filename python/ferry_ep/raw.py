@@ -7,6 +7,7 @@ but scales must be contiguous.
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._group import join
@@ -43,8 +44,10 @@ __all__ = [
     "aligned",
     "contiguous_placement",
     "current_stream",
+    "is_capturing",
     "is_recording",
     "join",
+    "padded",
 ]
 
 Bias: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -193,6 +196,17 @@ def aligned(rows: Tensor) -> Tensor:
     """The rows as the calls take them: contiguous, from a multiple of 16 bytes. It may copy them."""
     rows = rows.contiguous()
     return rows.clone() if rows.data_ptr() % 16 else rows
+
+
+def padded(rows: Tensor) -> Tensor:
+    """The same, with zeros that fill each row to a multiple of 16 bytes."""
+    missing = -rows.shape[1] % (16 // rows.element_size())
+    return aligned(F.pad(rows, (0, missing)) if missing else rows)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a call would go into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def is_recording() -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ferry_ep import ExchangeEndedError, _copies
-from ferry_ep.nn import ExpertParallel, serving
+from ferry_ep.nn import ExpertParallel, _balancing, serving
 
 pytestmark = pytest.mark.peers
 
@@ -134,7 +134,7 @@ def test_checkpoints_and_the_compiler_give_the_same_gradients(job, mesh, fetched
 
 
 def test_the_way_for_graphs_gives_the_same_gradients(job, mesh, fetched, monkeypatch):
-    monkeypatch.setattr("ferry_ep.nn._balancing._is_capturing", lambda _: True)
+    monkeypatch.setattr("ferry_ep.nn._balancing._apart", _balancing._in_graph)
     (model, unsplit), of_all = models(job, mesh), many(job)
     loss_of(model(of_all[job.rank])).backward()
     backward_unsplit(unsplit, of_all)

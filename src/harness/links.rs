@@ -14,7 +14,7 @@ use super::Rank;
 pub enum NetworkFlag {
     /// NCCL, for GPUs
     Nccl,
-    /// libfabric, for CPU ranks; FI_PROVIDER chooses its provider
+    /// libfabric, for GPUs and CPUs; FI_PROVIDER chooses its provider
     Fabric,
 }
 

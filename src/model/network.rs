@@ -7,7 +7,7 @@
 pub enum Network {
     /// NCCL, for GPUs.
     Nccl,
-    /// libfabric, for CPU ranks. It sends only real rows, in either mode.
+    /// libfabric, for GPUs and CPUs. It sends only real rows, in either mode.
     Fabric,
 }
 

@@ -15,7 +15,7 @@ from . import _rows
 from ._checks import require
 from ._indexing import Arrivals, LazyTuple
 from ._shapes import ANY_TOKENS, MOST_TOKENS, Kind, Shape, round_up, token_limit
-from ._state import BufferState, default_device, is_capturing
+from ._state import BufferState, default_device
 from ._window import Window
 
 # Enough for the weights' gradients at any top-k.
@@ -78,7 +78,7 @@ class Normal:
     ) -> tuple[raw.Received, list[int], NormalHandle]:
         """With `worst` rows, the host does not wait and there are no counts."""
         payload, window = _rows.aligned(payload), self.window
-        if not worst and is_capturing(payload.rows.device):
+        if not worst and raw.is_capturing(payload.rows.device):
             raise InvalidError("to capture dispatch in a graph, give num_worst_tokens.")
         shape = Shape(experts, ANY_TOKENS, routing.ids.shape[1], 16, GRADIENT_BYTES)
         shape, zeroes = shape.sending(*payload[:2]), bool(worst) and raw.is_recording()
@@ -111,7 +111,7 @@ class Normal:
     def _fixed_tokens(self, rows: Tensor, worst: int) -> int:
         """The size of the messages: a rank's share of the worst case, unless the first call had more."""
         share = -(-worst // self._state.ranks)
-        if self._first_tokens is None and not is_capturing(rows.device):
+        if self._first_tokens is None and not raw.is_capturing(rows.device):
             (most,) = max(self._all_gather(rows.device, [len(rows)]))
             self._first_tokens = most * (most > share)
         tokens = max(share, self._first_tokens or 0)

@@ -55,7 +55,7 @@ class BufferState:
         """Sets up an exchange, together with every other rank, and returns its tracks."""
         require(not self._destroyed, "the buffer has been destroyed.")
         require(
-            not is_capturing(device),
+            not raw.is_capturing(device),
             "the buffer has no window for a call of this size, and cannot make one while a graph "
             "is being captured.\nGive it the bytes that its size hint says.",
         )
@@ -99,7 +99,7 @@ class BufferState:
             self.group.refuse(error, for_good=True)
         for exchange in list(self._exchanges):
             exchange.refuse(error)
-            if is_capturing(exchange.device):
+            if raw.is_capturing(exchange.device):
                 self.in_graphs.add(exchange)
 
     def finish(self, half: Callable[[], T]) -> T:
@@ -151,7 +151,3 @@ def default_device() -> torch.device:
     if torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -97,7 +97,10 @@ class Buffer:
         num_experts: int,
         zero_copy: bool = False,
     ) -> int:
-        """Enough for any top-k. `zero_copy`, which is ferry's own, adds room for the slabs."""
+        """Enough for any top-k, or up to top-16 between nodes.
+
+        `zero_copy`, which is ferry's own, adds room for the slabs.
+        """
         sizes = num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts
         return _low_latency.size_hint(*sizes, zero_copy)
 

@@ -103,7 +103,7 @@ class ElasticBuffer(LoadBalancing):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """Enough for decode and for prefill. With no `num_topk`, that holds for any."""
+        """Enough for decode and for prefill. With no `num_topk`: any, or up to 16 between nodes."""
         exact = not allow_multiple_reduction
         kinds = Kind(group.size(), "latency").for_hints(
             min(num_topk, MOST_TOP_K) or NODES_TOP_K, exact

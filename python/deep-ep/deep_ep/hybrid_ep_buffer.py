@@ -14,7 +14,7 @@ from ferry_ep import InvalidError, Layout, raw
 from . import _maps, _names
 from ._checks import matrix, require
 from ._shapes import Kind, Shape, round_up, streaming_size
-from ._state import BufferState, collective, is_capturing, receiving
+from ._state import BufferState, collective, receiving
 from ._window import Window
 from .buffer import TIMEOUT_SECONDS
 
@@ -267,7 +267,7 @@ class HybridEPBuffer:
     ) -> tuple[raw.Received, _Call, list[int]]:
         """With a map every token has up to 32 slots, so the plan is made for just those that come."""
         require(
-            not is_capturing(payload.rows.device),
+            not raw.is_capturing(payload.rows.device),
             "to capture dispatch in a graph, give non_blocking=True.",
         )
         shape, exchange = self._fit(payload, routing.ids, experts, waits=True)

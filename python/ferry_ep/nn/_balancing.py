@@ -40,7 +40,7 @@ class Copies:
         own, spare = both[: len(tensors)], both[len(tensors) :]
         own_counts, spare_counts = counts.tensor_split([self.shared.local_experts])
         of_own, of_spare = (dict(zip(tensors, it, strict=True)) for it in (own, spare))
-        outputs = (_in_graph if _is_capturing(rows) else _apart)(
+        outputs = (_in_graph if raw.is_capturing(rows.device) else _apart)(
             lambda rows: call_with(experts, of_own, rows, own_counts),
             lambda rows: call_with(experts, of_spare, rows, spare_counts),
             rows,
@@ -57,12 +57,10 @@ class Copies:
 
     @contextmanager
     def backward(self) -> Iterator[raw.Exchange]:
-        with self.shared.turn(), self.shared.backward_on(exchange := self.exchange()):
-            yield exchange.raw
-
-
-def _is_capturing(rows: Tensor) -> bool:
-    return rows.is_cuda and torch.cuda.is_current_stream_capturing()
+        with self.shared.turn():
+            exchange = self.exchange()
+            with self.shared.backward():
+                yield exchange.raw
 
 
 def _apart(own: Experts, spare: Experts, rows: Tensor, height: Tensor) -> Tensor:

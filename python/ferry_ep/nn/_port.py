@@ -8,7 +8,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -49,11 +48,11 @@ class Port:
         with self.shared.turn():
             if self.announce:
                 self.announce(rows, ids, autocast)
-            sent = _padded(rows), ids.contiguous(), weights.contiguous()
+            sent = raw.padded(rows), ids.contiguous(), weights.contiguous()
             got, plan, copies = self.shared.dispatch(
                 self.layer, self._shape(sent[0], ids.shape[1]), *sent
             )
-            worst_case = rows.is_cuda and torch.cuda.is_current_stream_capturing()
+            worst_case = raw.is_capturing(rows.device)
             sizes = torch.tensor([*plan._room, worst_case], device="cpu")
             assert got.weights is not None
             return [_cut(got.rows, rows), got.weights, got.counts, plan.memory, sizes, *copies]
@@ -62,10 +61,8 @@ class Port:
         self, memory: Tensor, sizes: Tensor, routed: list[int], rows: Tensor, weights: Tensor | None
     ) -> Tensor:
         with self.shared.turn():
-            exchange, plan, _ = self._reopen(memory, sizes, routed, padded := _padded(rows))
-            sums = _calls.combine(exchange, plan, padded, weights, None)
-            self.shared.end_layer()
-            return _cut(sums, rows)
+            exchange, plan, _ = self._reopen(memory, sizes, routed, padded := raw.padded(rows))
+            return _cut(_calls.combine(exchange, plan, padded, weights, None), rows)
 
     def reverse_combine(
         self,
@@ -79,10 +76,14 @@ class Port:
     ) -> tuple[Tensor, Tensor]:
         with self.shared.turn():
             exchange, plan, worst_case = self._reopen(
-                memory, sizes, routed, padded := _padded(sums)
+                memory, sizes, routed, padded := raw.padded(sums)
             )
-            summed = [height, padded.shape[1]], worst_case, None if rows is None else _padded(rows)
-            with self.shared.backward_on(exchange):
+            summed = (
+                [height, padded.shape[1]],
+                worst_case,
+                None if rows is None else raw.padded(rows),
+            )
+            with self.shared.backward():
                 rows, weights = _backward.of_combine(exchange, plan, padded, *summed, weights)
             return _cut(rows, sums), weights
 
@@ -90,14 +91,14 @@ class Port:
         self, memory: Tensor, sizes: Tensor, routed: list[int], rows: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         with self.shared.turn():
-            exchange, plan, _ = self._reopen(memory, sizes, routed, padded := _padded(rows))
-            with self.shared.backward_on(exchange):
+            exchange, plan, _ = self._reopen(memory, sizes, routed, padded := raw.padded(rows))
+            with self.shared.backward():
                 sums, slots = _backward.of_dispatch(exchange, plan, padded, weights, routed[1])
             return _cut(sums, rows), slots
 
     def exchange_for(self, rows: Tensor, top_k: int) -> Callable[[], NamedExchange]:
         """What finds the exchange that has brought these rows, in the same shape."""
-        return partial(self.shared.fit, self._shape(_padded(rows[:0]), top_k))
+        return partial(self.shared.fit, self._shape(raw.padded(rows[:0]), top_k))
 
     def _shape(self, rows: Tensor, top_k: int) -> Shape:
         return Shape(rows.shape[1] * rows.element_size(), top_k, self.exact)
@@ -119,12 +120,6 @@ def find(number: int) -> Port:
     if port is None:
         raise InvalidError("the layer is gone.")
     return port
-
-
-def _padded(rows: Tensor) -> Tensor:
-    """To a multiple of 16 bytes."""
-    missing = -rows.shape[1] % (16 // rows.element_size())
-    return F.pad(rows, (0, missing)).contiguous() if missing else raw.aligned(rows)
 
 
 def _cut(rows: Tensor, like: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class SharedExchange:
         self._checked_pass = -1
         self.layers = count(1)
         """Numbers for new layers, by which ranks find that they are calling different ones."""
-        self.exchange = self._awaited = self._open()
+        self.exchange = self._open()
 
     @staticmethod
     def of(
@@ -89,13 +89,13 @@ class SharedExchange:
 
         The list has the table of copies, if there are spare slots.
         """
-        tokens, captures = len(rows), rows.is_cuda and torch.cuda.is_current_stream_capturing()
+        tokens, captures = len(rows), raw.is_capturing(rows.device)
         if self._spans_nodes and captures:
             raise InvalidError("between nodes the layer waits for sizes, so it has no CUDA graph.")
         while self._spans_nodes and not _fits(shape, self._first, self._node_of):
             self._grow()
         while True:
-            exchange = self._awaited = self.fit(shape)
+            exchange = self.fit(shape)
             most, sent = exchange.config.max_tokens, (rows, ids, weights)
             if captures:
                 self._in_graphs.add(exchange.raw)
@@ -136,9 +136,6 @@ class SharedExchange:
         exchange.synchronize()
         return got.rows[:, : len(numbers)].tolist()
 
-    def end_layer(self) -> None:
-        self._awaited = self.exchange
-
     @contextmanager
     def turn(self) -> Iterator[None]:
         try:
@@ -148,13 +145,11 @@ class SharedExchange:
             raise
 
     @contextmanager
-    def backward_on(self, exchange: NamedExchange) -> Iterator[None]:
+    def backward(self) -> Iterator[None]:
         """The running pass then ends by raising what the GPU has met, before an optimiser steps."""
-        self._awaited = exchange
-        with exchange.backward_turn():
+        with self.exchange.backward_turn():
             yield
-        self.end_layer()
-        if self.device.type == "cpu" or torch.cuda.is_current_stream_capturing():
+        if self.device.type == "cpu" or raw.is_capturing(self.device):
             return
         if (running := torch._C._current_graph_task_id()) not in (-1, self._checked_pass):
             self._checked_pass = running
@@ -165,13 +160,12 @@ class SharedExchange:
         if isinstance(error, ExchangeEndedError):
             return self._causes.explain(error)
         self._causes.tell(error)
-        self._awaited.raw.refuse(error)
-        self.end_layer()
+        self.exchange.raw.refuse(error)
 
     def restart(self) -> None:
         self.exchange.raw.close()
         self._causes.restart()
-        self.exchange = self._awaited = self._open()
+        self.exchange = self._open()
 
     def set_timeout(self, seconds: float) -> None:
         self.exchange.raw.set_timeout(seconds)
@@ -183,7 +177,7 @@ class SharedExchange:
     def _grow(self) -> None:
         self.exchange.raw.synchronize()
         self._size *= 2
-        self.exchange = self._awaited = self._open()
+        self.exchange = self._open()
 
     def _open(self) -> NamedExchange:
         config = self._first = _first_config(self.experts, self.spare_slots, self._size)
