@@ -1,8 +1,8 @@
 //! Embeds the kernels' sources, compiles them if there is an nvcc, and passes on the rpath of a
 //! linked NCCL.
 
-#[allow(dead_code)]
-#[path = "src/model/abi.rs"]
+#[allow(unused)]
+#[path = "src/model/abi/mod.rs"]
 mod abi;
 
 use std::error::Error;

@@ -1,5 +1,5 @@
 // Every kernel, as one translation unit. None includes a toolkit header, so NVRTC can compile it.
-// "abi.cuh" is made from src/model/abi.rs.
+// "abi.cuh" is made from src/model/abi/mod.rs.
 
 #include "balancing/balance.cuh"
 #include "balancing/copies.cuh"

@@ -11,11 +11,6 @@
 // A tally has a count for each local expert, and then one of distinct tokens.
 INLINE u32 tally_size(const PlanParts& plan) { return plan.local_experts + 1; }
 
-// Which count of a tally numbers a slot's row.
-INLINE u32 counter_of(const PlanParts& plan, Route route) {
-  return grouped(plan) ? route.local_expert() : plan.local_experts;
-}
-
 // A warp lays the experts out one after another, given the tally of everything, and adds each one's
 // first row to `starts`. It returns the rows in all. With `records` the plan keeps the counts.
 INLINE u32 place_experts(const PlanParts& plan, const u32* total, u32* starts, bool records) {

@@ -74,6 +74,10 @@ struct RoundMessage {
   }
 };
 
+// A header's plan on its way to another node, or back from that. A node moves copies of experts by
+// itself, so it could be some calls ahead, and its headers then differ.
+INLINE u32 mixed_with_epoch(u32 plan, u64 epoch) { return plan ^ u32(epoch) << 16; }
+
 // What RelayState::landed reaches once a round of the call has landed.
 INLINE u64 landing(u64 epoch, u32 round) {
   return epoch * ROUNDS - (ROUNDS - 1 - min(round, ROUNDS - 1));

@@ -131,7 +131,7 @@ INLINE void land_routing(const Link& link, const RelayArgs& args, u32 source) {
   MessageHead head = *routing.head;
   if (head.failure != 0) return void(spread(window, head.failure));
   u32 tokens = head.header.tokens = min(head.header.tokens, window.max_tokens);
-  head.header.plan ^= u32(link.epoch()) << 16;
+  head.header.plan = mixed_with_epoch(head.header.plan, link.epoch());
   if (threadIdx.x < window.node_ranks)
     link.write_header(neighbour(window, threadIdx.x), rank, head.header);
   if (!is_fresh(call)) return;
@@ -181,7 +181,7 @@ KERNEL relay_land(ARGS RelayArgs args) {
   u32 messages = !args.has_round ? 0 : link.combining ? window.nodes - 1 : relay.relayed_count;
   u64 failure = 0;
   // A failed rank sends nothing over libfabric, and a masked one anything.
-  if (threadIdx.x < messages && !relay.mailbox) {
+  if (threadIdx.x < messages && !relay.request) {
     RoundMessage round(args, relay.incoming, first + threadIdx.x);
     if (round.rows > 0) failure = round.failure();
   }

@@ -8,20 +8,20 @@ KERNEL relay_post(ARGS RelayArgs args) {
   Link link(args);
   const Window& window = link.window;
   const RelayParts& relay = args.relay;
-  Mailbox* mailbox = relay.mailbox;
+  SwapRequest* request = relay.request;
   // After a failure the steps do nothing, so what would be sent is stale.
   if (!__syncthreads_and(threadIdx.x != 0 || healthy_everywhere(window))) return;
   for (u32 message = threadIdx.x; args.swap.rows && message < all_messages(window, relay);
        message += THREADS)
-    reinterpret_cast<u32*>(mailbox + 1)[message] = RoundMessage(args, relay.outgoing, message).rows;
+    reinterpret_cast<u32*>(request + 1)[message] = RoundMessage(args, relay.outgoing, message).rows;
   __syncthreads();
   if (threadIdx.x == 0) {
     u64 number = ++relay.state->posted;
-    mailbox->swap = args.swap;
+    request->swap = args.swap;
     fence_system();
-    store_relaxed(&mailbox->posted, number);
+    store_relaxed(&request->posted, number);
     // The watchdog keeps the deadline: it fails the exchange, or masks the late rank.
-    while (load_acquire(&mailbox->done) < number && healthy_everywhere(window)) {
+    while (load_acquire(&request->done) < number && healthy_everywhere(window)) {
     }
   }
   __syncthreads();

@@ -54,7 +54,7 @@ INLINE void sort_own(const Link& link, const RelayArgs& args, u32 message, bool 
   });
   if (threadIdx.x != 0) return;
   Header header = link.own_header(args.call);
-  header.tokens = tokens, header.plan ^= u32(link.epoch()) << 16;
+  header.tokens = tokens, header.plan = mixed_with_epoch(header.plan, link.epoch());
   *sent.head = {load_relaxed(link.own<u64>(window.shared.failure)), header};
 }
 

@@ -18,14 +18,12 @@ pub enum Work<'a> {
     /// Gives back and reduces.
     WholeCombine(&'a CombineArgs),
     Reduce(&'a ReduceArgs),
-    /// Waits for the last readers of the lent region.
-    Borrow(&'a Window),
-    Withdraw(&'a ControlArgs),
+    /// Waits for the lent region's last readers, withdraws, or masks.
+    Control(&'a ControlArgs),
     /// Waits for all that a receive half needs, and settles which ranks it goes without.
     SettleAbsent(&'a Call),
     /// Zeroes the rows that a redispatch expected from those ranks.
     ZeroAbsent(&'a DispatchArgs),
-    Mask(&'a ControlArgs),
     Balance(&'a BalanceArgs),
     /// One half of a round of a fetch or a sum.
     Copies(&'a CopiesArgs),
@@ -55,8 +53,7 @@ impl<'a> Work<'a> {
             Self::Balance(args) => (address(args), &args.call),
             Self::Copies(args) => (address(args), &args.call),
             Self::SettleAbsent(call) => (address(call), call),
-            Self::Borrow(window) => return (address(window), window, None),
-            Self::Withdraw(args) | Self::Mask(args) => return (address(args), &args.window, None),
+            Self::Control(args) => return (address(args), &args.window, None),
         };
         (args, &call.window, Some(call))
     }

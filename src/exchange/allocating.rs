@@ -1,6 +1,6 @@
 //! The dispatch that allocates, and the one description of the tensors that it fills.
 
-use super::dispatch::Extent;
+use super::dispatch::HowFar;
 use super::{Counts, Exchange, Inbox, Payload, Plan, Routing};
 use crate::device::Device;
 use crate::memory::{Pool, Tensor, View, ViewMut};
@@ -121,7 +121,7 @@ impl Exchange {
     ) -> Result<(Received, Plan)> {
         let payload = payload.into();
         let mut plan = self.prepare(|| self.pooled_plan(layout))?;
-        self.start(payload, routing, &mut plan, Extent::WithCounts)?;
+        self.start(payload, routing, &mut plan, HowFar::WithCounts)?;
         Ok((self.receive_new((payload, Some(routing), &plan))?, plan))
     }
 

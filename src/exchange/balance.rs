@@ -5,9 +5,7 @@ use super::{Exchange, Sent};
 use crate::backend::Work;
 use crate::memory::{Hold, Tensor, View, ViewMut};
 use crate::model::abi::*;
-use crate::model::{
-    Dtype, MAX_ROWS, MAX_TOP_K, Result, check_alignment, fingerprint, invalid, require,
-};
+use crate::model::{Dtype, MAX_ROWS, MAX_TOP_K, Result, check_alignment, fingerprint, require};
 use crate::system::range;
 
 const CHOSEN: &str = "the balanced ids";
@@ -198,9 +196,7 @@ impl Exchange {
 
     fn assign(&mut self, mut args: BalanceArgs) -> Result<()> {
         let Some(Sent::Balance { header, dispatch }) = self.sent else {
-            return Err(invalid!(
-                "there is nothing to receive: the last call on this track was not send_balance."
-            ));
+            return Err(super::nothing_sent("send_balance"));
         };
         require!(
             header.words() == args.call.header.words(),

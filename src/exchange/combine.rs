@@ -3,8 +3,10 @@
 use super::{Combine, Combined, Exchange, Plan, Sent};
 use crate::backend::{SendHalf, Work};
 use crate::memory::{Hold, Tensor, View, ViewMut};
-use crate::model::abi::{CALL_COMBINE, CombineArgs, Moves, Ptr, ReduceArgs, bytes_as_packets};
-use crate::model::{Dtype, Result, invalid, require};
+use crate::model::abi::{
+    CALL_COMBINE, CombineArgs, ControlArgs, ControlStep, Moves, Ptr, ReduceArgs, bytes_as_packets,
+};
+use crate::model::{Dtype, Result, require};
 use crate::path::{CallFacts, Flags, OwnRows, Steps, combine_packets};
 use crate::system::range;
 
@@ -24,7 +26,8 @@ impl Exchange {
         Ok(sums)
     }
 
-    /// Combines into the caller's tensors. It allocates nothing and never waits for the device.
+    /// Combines into the caller's tensors. It allocates nothing, and waits only as
+    /// [`dispatch_into`](Self::dispatch_into) does.
     ///
     /// Once it is complete, it reports an [`Error::BadId`](crate::Error::BadId) that the host has
     /// learnt of.
@@ -77,10 +80,7 @@ impl Exchange {
                 dtype,
             }) if serial == plan.serial => (args, dtype),
             _ => {
-                return Err(invalid!(
-                    "there is nothing to receive: the last call on this track was not \
-                     send_combine with this plan."
-                ));
+                return Err(super::nothing_sent("send_combine with this plan"));
             }
         };
         let device = self.device().clone();
@@ -112,7 +112,10 @@ impl Exchange {
             );
             Ok(())
         })?;
-        self.run(Work::Borrow(&self.window))?;
+        self.run(Work::Control(&ControlArgs::new(
+            ControlStep::Borrow,
+            self.window,
+        )))?;
         self.lent = Some((dtype, shape));
         let region = View::on(self.device(), self.lent_region().0, dtype, shape);
         Ok(ViewMut::exclusive(region))

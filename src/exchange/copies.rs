@@ -6,7 +6,7 @@ use crate::backend::Work;
 use crate::memory::{Hold, View, ViewMut};
 use crate::model::abi::*;
 use crate::model::header::{COPY_CALL, ROW_TYPE};
-use crate::model::{DeadRanks, Dtype, MAX_BALANCED, Result, fingerprint, invalid, require};
+use crate::model::{DeadRanks, Dtype, MAX_BALANCED, Result, fingerprint, require};
 use crate::system::range;
 
 /// What a fetch calls the rows that it sends and receives. A sum has them the other way round.
@@ -79,9 +79,7 @@ impl Exchange {
         let (mut hold, copies) = (self.hold(&device), copies.into());
         self.check_failure()?;
         let Some(Sent::Fetch(mut args)) = self.sent else {
-            return Err(invalid!(
-                "there is nothing to receive: the last call on this track was not send_fetch."
-            ));
+            return Err(super::nothing_sent("send_fetch"));
         };
         let shape = [self.ranks(), args.spare_slots as usize];
         copies.grid.check("copies", &[Dtype::I32], shape)?;

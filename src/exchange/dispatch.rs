@@ -3,7 +3,7 @@
 use super::{Exchange, Inbox, Payload, Plan, Routing, Sent};
 use crate::backend::{SendHalf, Work};
 use crate::model::abi::*;
-use crate::model::{Layout, Result, invalid, require};
+use crate::model::{Layout, Result, require};
 use crate::path::{CallFacts, Planning, Steps, dispatch_packets};
 use crate::system::range;
 
@@ -12,7 +12,7 @@ use crate::system::range;
     clippy::large_enum_variant,
     reason = "a box would cost every call an allocation"
 )]
-pub(super) enum Extent<'a> {
+pub(super) enum HowFar<'a> {
     Whole(Inbox<'a>),
     /// All that can come before the host has the counts.
     UntilCounts,
@@ -22,8 +22,9 @@ pub(super) enum Extent<'a> {
 }
 
 impl Exchange {
-    /// Dispatches into the caller's plan and tensors. It allocates nothing and never waits for the
-    /// device; [`max_rows`](Self::max_rows) rows are enough for any routing.
+    /// Dispatches into the caller's plan and tensors. It allocates nothing, and waits for the device
+    /// only as [`Config::fixed_messages`](crate::Config::fixed_messages) says.
+    /// [`max_rows`](Self::max_rows) rows are enough for any routing.
     pub fn dispatch_into<'a>(
         &mut self,
         payload: impl Into<Payload<'a>>,
@@ -31,11 +32,11 @@ impl Exchange {
         plan: &mut Plan,
         inbox: Inbox,
     ) -> Result<()> {
-        self.start(payload.into(), routing, plan, Extent::Whole(inbox))
+        self.start(payload.into(), routing, plan, HowFar::Whole(inbox))
     }
 
-    /// [`redispatch`](Self::redispatch) into the caller's tensors. It allocates nothing and never
-    /// waits for the device.
+    /// [`redispatch`](Self::redispatch) into the caller's tensors. It allocates nothing, and
+    /// waits only as [`dispatch_into`](Self::dispatch_into) does.
     pub fn redispatch_into<'a>(
         &mut self,
         payload: impl Into<Payload<'a>>,
@@ -53,7 +54,7 @@ impl Exchange {
         routing: Routing,
         plan: &mut Plan,
     ) -> Result<()> {
-        self.start(payload.into(), routing, plan, Extent::SendHalf)
+        self.start(payload.into(), routing, plan, HowFar::SendHalf)
     }
 
     /// The send half of [`redispatch`](Self::redispatch).
@@ -74,7 +75,7 @@ impl Exchange {
         routing: Routing,
         plan: &mut Plan,
     ) -> Result<()> {
-        self.start(payload.into(), routing, plan, Extent::UntilCounts)
+        self.start(payload.into(), routing, plan, HowFar::UntilCounts)
     }
 
     /// Ends that dispatch, with the same payload. If that or the inbox is refused, call it again or
@@ -137,17 +138,17 @@ impl Exchange {
         payload: Payload,
         routing: Routing,
         plan: &mut Plan,
-        extent: Extent,
+        how_far: HowFar,
     ) -> Result<()> {
         let device = self.device().clone();
         let mut hold = self.hold(&device);
-        let (name, whole, ends) = match extent {
-            Extent::Whole(_) => ("dispatch", true, true),
-            Extent::UntilCounts => ("begin_dispatch", true, false),
-            Extent::WithCounts => ("dispatch", true, false),
-            Extent::SendHalf => ("send_dispatch", false, false),
+        let (name, whole, ends) = match how_far {
+            HowFar::Whole(_) => ("dispatch", true, true),
+            HowFar::UntilCounts => ("begin_dispatch", true, false),
+            HowFar::WithCounts => ("dispatch", true, false),
+            HowFar::SendHalf => ("send_dispatch", false, false),
         };
-        let (_range, reports) = (range(name), matches!(extent, Extent::WithCounts));
+        let (_range, reports) = (range(name), matches!(how_far, HowFar::WithCounts));
         let mut args = self.prepare(|| {
             // A track may carry nothing but dispatches.
             self.take_bad_id()?;
@@ -159,8 +160,8 @@ impl Exchange {
             let mut args = self.dispatch_args(CALL_DISPATCH, parts, payload.options(), shape)?;
             payload.fill(&mut args, &mut hold)?;
             routing.fill(&mut args, &mut hold)?;
-            match extent {
-                Extent::Whole(inbox) => {
+            match how_far {
+                HowFar::Whole(inbox) => {
                     inbox.fill(&mut args, &mut hold)?;
                     let rows = args.call.capacity as usize;
                     require!(
@@ -168,8 +169,8 @@ impl Exchange {
                         "received rows: there are {rows} rows, but the slabs have {max_rows}."
                     );
                 }
-                Extent::UntilCounts | Extent::WithCounts => {}
-                Extent::SendHalf => self.check_halves()?,
+                HowFar::UntilCounts | HowFar::WithCounts => {}
+                HowFar::SendHalf => self.check_halves()?,
             }
             Ok(args)
         })?;
@@ -292,9 +293,8 @@ impl Exchange {
     pub(super) fn sent_dispatch(&self, plan: &Plan) -> Result<DispatchArgs> {
         match self.sent {
             Some(Sent::Dispatch { args, serial }) if serial == plan.serial => Ok(args),
-            _ => Err(invalid!(
-                "there is nothing to receive: the last call on this track was not \
-                 send_dispatch, send_redispatch or begin_dispatch with this plan."
+            _ => Err(super::nothing_sent(
+                "send_dispatch, send_redispatch or begin_dispatch with this plan",
             )),
         }
     }

@@ -9,7 +9,7 @@ use super::Exchange;
 use crate::backend::Work;
 use crate::group::{Group, Stage};
 use crate::memory::{self, ViewMut};
-use crate::model::abi::{ControlArgs, State};
+use crate::model::abi::{ControlArgs, ControlStep, State};
 use crate::model::{DeadRanks, Dtype, Result, check_rank, require};
 use crate::system::resolve_timeout;
 
@@ -21,10 +21,9 @@ impl Exchange {
         self.check_failure()?;
         let (out, ranks, device) = (Some(out.into()), self.ranks(), self.device().clone());
         let mut hold = self.hold(&device);
-        self.run(Work::Mask(&ControlArgs {
-            window: self.window,
+        self.run(Work::Control(&ControlArgs {
             out: hold.write_list("the mask", out, &[Dtype::I32], ranks)?,
-            ..ControlArgs::default()
+            ..ControlArgs::new(ControlStep::Mask, self.window)
         }))
     }
 
@@ -38,10 +37,9 @@ impl Exchange {
             relay.mask(rank);
             return Ok(());
         }
-        self.run(Work::Mask(&ControlArgs {
-            window: self.window,
+        self.run(Work::Control(&ControlArgs {
             rank: rank as u32,
-            ..ControlArgs::default()
+            ..ControlArgs::new(ControlStep::Mask, self.window)
         }))
     }
 

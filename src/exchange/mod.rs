@@ -347,3 +347,8 @@ impl std::fmt::Debug for Exchange {
         )
     }
 }
+
+/// The error of a receive half that does not follow its `send`.
+fn nothing_sent(send: &str) -> Error {
+    invalid!("there is nothing to receive: the last call on this track was not {send}.")
+}

@@ -5,7 +5,7 @@ use super::{Counts, Exchange, Plan, Routing, Sent};
 use crate::backend::{SendHalf, Work};
 use crate::memory::Hold;
 use crate::model::abi::{CALL_PLAN, DispatchArgs, PlanParts};
-use crate::model::{Layout, Result, invalid, require};
+use crate::model::{Layout, Result, require};
 use crate::path::Planning;
 use crate::system::range;
 
@@ -158,9 +158,7 @@ impl Exchange {
         self.check_failure()?;
         match self.sent {
             Some(Sent::Plan { args, layout, rows }) => Ok((args, layout, rows)),
-            _ => Err(invalid!(
-                "there is nothing to receive: the last call on this track was not send_plan."
-            )),
+            _ => Err(super::nothing_sent("send_plan")),
         }
     }
 }

@@ -70,7 +70,7 @@ impl Exchange {
         self.relay().map(TrackRelay::transport)
     }
 
-    /// The bytes that this track has given the network to send. On a GPU a call counts when it is
+    /// The bytes that this track has given the network to send. Over NCCL a call counts when it is
     /// queued, so a graph's replays do not.
     pub fn network_bytes(&self) -> u64 {
         self.relay().map_or(0, TrackRelay::bytes_sent)

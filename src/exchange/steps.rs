@@ -81,7 +81,6 @@ impl Exchange {
             capturing: call.window.nodes > 1 && self.device().is_capturing(),
             fixed_messages: self.config.fixed_messages,
             tokens: call.header.tokens,
-            max_tokens: call.window.max_tokens,
             ring: call.window.has_rings().then(|| call.window.ring_chunks()),
             direct_below: call.window.direct_below,
             packet_below: call.window.packet_below,
@@ -95,7 +94,7 @@ impl Exchange {
 
     pub(super) fn run(&self, work: Work) -> Result<()> {
         let (device, path) = (self.device(), self.paths.current());
-        let pool = self.relay().filter(|_| self.window.has_rings());
+        let pool = self.relay().filter(|_| self.window.has_pool());
         // SAFETY: the arguments have been checked, and their memory is held.
         let stream = |relay: &TrackRelay, rows| unsafe {
             relay.stream(device, path, rows, self.known.messages())

@@ -45,7 +45,7 @@ impl Exchange {
                     // The next call must know which regions this one has used.
                     skip.window = args.call.window;
                 }
-                let skipped = self.receive(&[(true, Work::Withdraw(&skip))]);
+                let skipped = self.receive(&[(true, Work::Control(&skip))]);
                 self.end_call();
                 skipped
             }
@@ -140,16 +140,15 @@ impl Exchange {
         let _ = (self.endpoint).run(
             device,
             self.paths.current(),
-            Work::Withdraw(&self.withdraw_args(kind, refusals)),
+            Work::Control(&self.withdraw_args(kind, refusals)),
         );
     }
 
     fn withdraw_args(&self, kind: u32, refusals: u32) -> ControlArgs {
         ControlArgs {
-            window: self.window,
             kind,
             refusals,
-            ..ControlArgs::default()
+            ..ControlArgs::new(ControlStep::Withdraw, self.window)
         }
     }
 

@@ -141,8 +141,7 @@ impl Config {
     /// The most that each rank's window may take, for all its tracks. If the maxima need more, rows
     /// stream through it, and give the same bits.
     ///
-    /// Such a window needs no masking. It refuses a dispatch or a combine in
-    /// halves.
+    /// Such a window refuses masking, and a dispatch or a combine in halves.
     pub fn max_window_bytes(mut self, max_window_bytes: usize) -> Self {
         self.max_window_bytes = Some(max_window_bytes);
         self
@@ -158,8 +157,8 @@ impl Config {
         self
     }
 
-    /// Over NCCL in throughput mode, a call on a new plan waits on the host for the routing, so
-    /// that messages have exact sizes. With `true` they are sized for
+    /// Over NCCL, or where rows stream between nodes, throughput mode waits on the host for the routing
+    /// of each new plan, so that messages have exact sizes. With `true` they are sized for
     /// [`max_tokens`](Self::max_tokens), as they always are in latency mode: a call is only
     /// queued, and a graph can hold it.
     pub fn fixed_messages(mut self, fixed_messages: bool) -> Self {

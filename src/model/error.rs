@@ -178,7 +178,7 @@ pub enum Error {
     #[non_exhaustive]
     Masked { rank: usize, by: usize, peer: Peer },
 
-    /// NCCL is missing or has failed, although no rank is known to be late.
+    /// The network or its library has failed or is missing, although no rank is known to be late.
     #[error("{0}")]
     Network(String),
 

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::group::Group;
 use crate::memory::{self, Allocation, Pinned, require_host_memory};
 use crate::model::Result;
-use crate::model::abi::{Mailbox, Ptr};
+use crate::model::abi::{Ptr, SwapRequest};
 use crate::window::Extent;
 
 const WHAT: &str = "the buffers between nodes";
@@ -15,7 +15,7 @@ const WHAT: &str = "the buffers between nodes";
 /// What a GPU's transport needs of them.
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
-    pub mailbox: bool,
+    pub request: bool,
     /// The network cannot reach the GPU's memory, so the kernels write and read the messages in the host's.
     pub staging: bool,
 }
@@ -47,9 +47,9 @@ impl Buffers {
         let private = allocate(sizes.private_bytes, false)?;
         let travelling = allocate(sizes.buffers.end as usize, needs.staging)?;
         let mut layout = MessageLayout::new(topology, rank, extent, [private, travelling]);
-        if needs.mailbox {
-            let bytes = size_of::<Mailbox>() + 4 * layout.partners().len();
-            layout.parts.mailbox = Ptr::new(allocate(bytes, true)?);
+        if needs.request {
+            let bytes = size_of::<SwapRequest>() + 4 * layout.partners().len();
+            layout.parts.request = Ptr::new(allocate(bytes, true)?);
         }
         let relayed = Vec::from_iter(topology.relayed(rank).iter().map(|&rank| rank as u32));
         // SAFETY: there is room for each relayed rank.

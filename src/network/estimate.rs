@@ -1,7 +1,7 @@
 //! The bytes that a call would give the network, from the same arithmetic as its messages.
 
 use super::messages::{MessageLayout, sent_bytes};
-use super::rounds::Shape;
+use super::rounds::Swaps;
 use crate::model::abi::*;
 use crate::model::{Config, Network, Topology};
 use crate::path::{self, Messages};
@@ -40,10 +40,10 @@ pub fn bytes_sent<'a>(
         args.call.row_bytes = row_bytes.next_multiple_of(16) as u32;
         args.exact = (combining && config.exact).into();
         args.weighs = (combining && config.late_weights && !config.exact).into();
-        let shape = Shape::new(&args, path::rounds(config.mode, streams).0);
+        let swaps = Swaps::new(&args, path::rounds(config.mode, streams).0);
 
         let in_swap = |has_routing, round| {
-            sent_bytes(&layout.transfers(&shape.swap(has_routing, round), messages, &[]))
+            sent_bytes(&layout.transfers(&swaps.swap(has_routing, round), messages, &[]))
         };
         let real_rows = |&peer: &usize| {
             let (home, relay) = if combining {
@@ -53,15 +53,15 @@ pub fn bytes_sent<'a>(
             };
             let (sizes, chunks) = crossing(home, topology.node_of(relay));
             let rounds = chunks
-                .chunks(shape.rounds.chunks as usize)
+                .chunks(swaps.rounds.chunks as usize)
                 .filter(|round| round.contains(&true));
-            rounds.count() as u64 * shape.rounds.rows_at
-                + sizes[args.exact as usize] as u64 * shape.rounds.row_stride
+            rounds.count() as u64 * swaps.rounds.rows_at
+                + sizes[args.exact as usize] as u64 * swaps.rounds.row_stride
         };
         let (relays, relayed) = layout.partners().split_at(topology.nodes() - 1);
         in_swap(true, None)
             + match messages {
-                Messages::Fixed => (0..shape.count(u32::MAX))
+                Messages::Fixed => (0..swaps.count(u32::MAX))
                     .map(|round| in_swap(false, Some(round)))
                     .sum::<u64>(),
                 _ => (if combining { relayed } else { relays })

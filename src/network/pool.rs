@@ -29,7 +29,7 @@ impl TrackRelay {
         rows: SendHalf,
         known: &Known,
     ) -> Result<()> {
-        let (args, shape) = self.args(path, rows);
+        let (args, swaps) = self.args(path, rows);
         // SAFETY: the caller's promise.
         let run = |work: Work| unsafe { self.health.backend.run(device, path, work) };
         let step = |step, round| {
@@ -48,20 +48,20 @@ impl TrackRelay {
         // The ranks of a node agree on the rounds. With exact messages another node may have more, in
         // which nothing crosses between the two.
         let sizes = self.exact_sizes(path, &args, known)?;
-        let rounds = shape.count(match sizes {
+        let rounds = swaps.count(match sizes {
             // SAFETY: the caller's promise.
             Some(_) => unsafe { self.longest(device, &args, known) }?,
             None => u32::MAX,
         });
         // Where the streams may run one step at a time, all ranks must keep one order.
         let lag =
-            (shape.rounds.held - 1) * u32::from(path.side_stream.0 == SideStreamUse::Concurrent);
+            (swaps.rounds.held - 1) * u32::from(path.side_stream.0 == SideStreamUse::Concurrent);
         let goes_on = |_: &u32| device.is_capturing() || !self.health.has_failed();
         for round in (0..rounds + lag).take_while(goes_on) {
             if round < rounds {
-                let args = in_round(args, &shape, false, round);
+                let args = in_round(args, &swaps, false, round);
                 step(RoundStep::Send, round)?;
-                if !shape.combining {
+                if !swaps.combining {
                     run(Work::Relay(RelayStep::Pack, &args))?;
                 }
                 self.side.mark(device, 0)?;
@@ -70,7 +70,7 @@ impl TrackRelay {
                     self.admit(device)?;
                 }
                 self.side.follow(0)?;
-                self.cross(path, args, sizes.map(|sizes| sizes.rows(&shape, round)))?;
+                self.cross(path, args, sizes.map(|sizes| sizes.rows(&swaps, round)))?;
             }
             if lag == 0 || round == rounds {
                 self.catch_up(device)?;
@@ -81,11 +81,11 @@ impl TrackRelay {
         }
 
         let mut last = RelayArgs {
-            has_round: shape.combining.into(),
+            has_round: swaps.combining.into(),
             is_last: 1,
             ..args
         };
-        last.relay.round = shape.count(u32::MAX);
+        last.relay.round = swaps.count(u32::MAX);
         self.side.mark(device, 0)?;
         self.side.follow(0)?;
         self.on_side(*path, RelayStep::Land, last)?;

@@ -8,7 +8,7 @@ use crate::path::Rounds;
 
 /// What decides a call's swaps, beside the rows in each message.
 #[derive(Clone, Copy, Default)]
-pub struct Shape {
+pub struct Swaps {
     pub max_tokens: u32,
     /// [`Window::stride`].
     pub stride: u32,
@@ -20,10 +20,10 @@ pub struct Shape {
     pub rounds: RoundLayout,
 }
 
-impl Shape {
+impl Swaps {
     pub fn new(args: &RelayArgs, rounds: Rounds) -> Self {
         let (call, window) = (&args.call, &args.call.window);
-        let (all, top_k) = (window.max_tokens.div_ceil(CHUNK), call.plan.top_k);
+        let (all, top_k) = (window.all_chunks(), call.plan.top_k);
         let [chunks, held] = match rounds {
             Rounds::One => [all, 1],
             Rounds::Several => [all.div_ceil(ROUNDS), ROUNDS],
@@ -89,7 +89,7 @@ impl Sizes {
     pub unsafe fn read(device: &Device, args: &RelayArgs) -> Result<Self> {
         let window = &args.call.window;
         let messages = (window.nodes - 1 + args.relay.relayed_count) as usize;
-        let mut before = vec![[0; 2]; (window.max_tokens.div_ceil(CHUNK) as usize + 1) * messages];
+        let mut before = vec![[0; 2]; (window.all_chunks() as usize + 1) * messages];
         // SAFETY: the caller's promise.
         unsafe {
             memory::download(
@@ -102,13 +102,13 @@ impl Sizes {
     }
 
     /// By message. After a failure they may be anything.
-    pub fn rows(&self, shape: &Shape, round: u32) -> Vec<u32> {
-        let chunks = shape
+    pub fn rows(&self, swaps: &Swaps, round: u32) -> Vec<u32> {
+        let chunks = swaps
             .rounds
             .chunks_of(round, (self.before.len() / self.messages - 1) as u32);
         let [first, end] = [chunks.start, chunks.end]
             .map(|chunk| &self.before[chunk * self.messages..][..self.messages]);
-        let column = usize::from(shape.token_rows > 1);
+        let column = usize::from(swaps.token_rows > 1);
         (first.iter().zip(end))
             .map(|(first, end)| end[column].saturating_sub(first[column]))
             .collect()

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Buffers;
 use super::messages::sent_bytes;
-use super::rounds::{Shape, Sizes};
+use super::rounds::{Sizes, Swaps};
 use super::side_stream::SideStream;
 use super::transport::Transport;
 use super::watchdog::Health;
@@ -69,7 +69,7 @@ impl TrackRelay {
         send: SendHalf,
         known: &Known,
     ) -> Result<()> {
-        let (args, shape) = self.args(path, send);
+        let (args, swaps) = self.args(path, send);
         self.admit(device)?;
         // SAFETY: the caller's promise.
         let last_mark = unsafe { self.start(device, path, send) }?;
@@ -78,7 +78,7 @@ impl TrackRelay {
         let has_routing = path.rounds.0 == Rounds::One && has_rows && args.weighs == 0;
         if !has_routing {
             self.side.follow(0)?;
-            let (is_last, swap) = ((!has_rows).into(), shape.swap(true, None));
+            let (is_last, swap) = ((!has_rows).into(), swaps.swap(true, None));
             self.cross(
                 path,
                 RelayArgs {
@@ -96,17 +96,17 @@ impl TrackRelay {
 
         let sizes = self.exact_sizes(path, &args, known)?;
         let is_used = |&round: &u32| {
-            sizes.is_none_or(|it| it.rows(&shape, round).iter().any(|&rows| rows > 0))
+            sizes.is_none_or(|it| it.rows(&swaps, round).iter().any(|&rows| rows > 0))
         };
-        let last = (0..shape.count(u32::MAX)).rfind(is_used).unwrap_or(0);
+        let last = (0..swaps.count(u32::MAX)).rfind(is_used).unwrap_or(0);
         for round in 0..=last {
             let args = RelayArgs {
                 has_routing: has_routing.into(),
                 is_last: (round == last).into(),
-                ..in_round(args, &shape, has_routing, round)
+                ..in_round(args, &swaps, has_routing, round)
             };
             self.side.follow(last_mark.min(round as usize + 1))?;
-            self.cross(path, args, sizes.map(|sizes| sizes.rows(&shape, round)))?;
+            self.cross(path, args, sizes.map(|sizes| sizes.rows(&swaps, round)))?;
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl TrackRelay {
         }
     }
 
-    pub fn args(&self, path: &Path, send: SendHalf) -> (RelayArgs, Shape) {
+    pub fn args(&self, path: &Path, send: SendHalf) -> (RelayArgs, Swaps) {
         let mut args = RelayArgs {
             call: *send.call(),
             relay: self.buffers.layout.parts,
@@ -153,9 +153,9 @@ impl TrackRelay {
                 args.has_gradients = (!combine.gradients.is_null()).into();
             }
         }
-        let shape = Shape::new(&args, path.rounds.0);
-        args.relay.rounds = shape.rounds;
-        (args, shape)
+        let swaps = Swaps::new(&args, path.rounds.0);
+        args.relay.rounds = swaps.rounds;
+        (args, swaps)
     }
 
     /// Keeps the host from getting far ahead of the network.
@@ -170,11 +170,11 @@ impl TrackRelay {
     /// Queues the steps of the caller's stream, and returns its last mark. The routing messages may
     /// go at mark 0, and a round at the mark after its number.
     unsafe fn start(&self, device: &Device, path: &Path, send: SendHalf) -> Result<usize> {
-        let (args, shape) = &self.args(path, send);
+        let (args, swaps) = &self.args(path, send);
         // SAFETY: the caller's promise.
         let run = |work: Work| unsafe { self.health.backend.run(device, path, work) };
         run(Work::Relay(RelayStep::Open, args))?;
-        if shape.combining {
+        if swaps.combining {
             run(Work::Relay(RelayStep::Sort, args))?;
             self.side.mark(device, 0)?;
             send.steps(path).try_for_each(run)?;
@@ -187,11 +187,11 @@ impl TrackRelay {
         send.steps(path).try_for_each(run)?;
         run(Work::Relay(RelayStep::Sort, args))?;
         self.side.mark(device, 0)?;
-        let rounds = shape.count(args.call.header.tokens * u32::from(path.sends_first()));
+        let rounds = swaps.count(args.call.header.tokens * u32::from(path.sends_first()));
         for round in 0..rounds {
             run(Work::Relay(
                 RelayStep::Pack,
-                &in_round(*args, shape, false, round),
+                &in_round(*args, swaps, false, round),
             ))?;
             self.side.mark(device, round as usize + 1)?;
         }
@@ -253,7 +253,7 @@ impl TrackRelay {
             let rows = match path.messages.0 {
                 // SAFETY: the side stream has followed the sort, and lands only between its swaps.
                 Messages::Trimmed if args.has_round != 0 => unsafe { Sizes::read(side, &args) }?
-                    .rows(&Shape::new(&args, path.rounds.0), args.relay.round),
+                    .rows(&Swaps::new(&args, path.rounds.0), args.relay.round),
                 _ => rows.unwrap_or_default(),
             };
             let transfers = buffers.layout.transfers(&args.swap, path.messages.0, &rows);
@@ -304,11 +304,11 @@ impl TrackRelay {
 /// The arguments for one round of a call.
 pub(super) fn in_round(
     mut args: RelayArgs,
-    shape: &Shape,
+    swaps: &Swaps,
     has_routing: bool,
     round: u32,
 ) -> RelayArgs {
     (args.has_round, args.relay.round, args.swap) =
-        (1, round, shape.swap(has_routing, Some(round)));
+        (1, round, swaps.swap(has_routing, Some(round)));
     args
 }

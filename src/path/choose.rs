@@ -296,14 +296,14 @@ pub fn outbox_tokens(window: &Window, row_bytes: u32, top_k: u32, machine: &Mach
     tokens.min(window.ring_tokens)
 }
 
-pub fn copies(gpu: Option<Gpu>) -> Chosen<Copies> {
+pub fn copies(gpu: Option<Gpu>) -> Chosen<Copier> {
     let Some(gpu) = gpu else {
-        return (Copies::Cpu, "there is no GPU");
+        return (Copier::Cpu, "there is no GPU");
     };
     first! {
-        gpu.generation < 9 => Copies::Plain, "GPUs before sm_90 have no TMA";
-        !gpu.allows_tma => Copies::Plain, "bulk copies are turned off";
-        else Copies::Tma, "the GPU has it";
+        gpu.generation < 9 => Copier::Plain, "GPUs before sm_90 have no TMA";
+        !gpu.allows_tma => Copier::Plain, "TMA is turned off";
+        else Copier::Tma, "the GPU has it";
     }
 }
 

@@ -31,7 +31,7 @@ impl Path {
 
     /// The most SMs that the call holds on the caller's stream, if that is a GPU's.
     pub fn sms(&self) -> Option<usize> {
-        (self.copies.0 != Copies::Cpu).then_some(self.sms.0 as usize)
+        (self.copies.0 != Copier::Cpu).then_some(self.sms.0 as usize)
     }
 
     /// The decisions that bear on this call.
@@ -74,13 +74,17 @@ impl Path {
         let masks = self.dead_ranks == DeadRanks::Mask;
         let on_nodes = self.messages.0 != Messages::None;
         let moves = self.kind != CALL_PLAN;
+        let (packs, is_pooled) = (
+            on_nodes && !combines && moves,
+            self.rounds.0 == Rounds::Pooled,
+        );
         let all = [
             (on_nodes, Kernel::RelayOpen),
             (on_nodes && combines, Kernel::RelaySort),
             (self.counts(), Kernel::Count),
             (self.sends_first(), self.send.0),
             (on_nodes && !combines, Kernel::RelaySort),
-            (on_nodes && !combines && moves, Kernel::RelayPack),
+            (packs && !is_pooled, Kernel::RelayPack),
             (on_nodes && combines, Kernel::RelayCollect),
             (self.posts, Kernel::RelayPost),
             (on_nodes, Kernel::RelayLand),
@@ -89,6 +93,7 @@ impl Path {
             (self.places(), Kernel::Place),
             (self.plan.0 == Planning::AtOnce, Kernel::CountAndPlace),
             (moves, self.receive.0),
+            (packs && is_pooled, Kernel::RelayPack),
             (masks && self.kind == CALL_REDISPATCH, Kernel::ZeroAbsent),
         ];
         let launched = that_apply(all).filter(|_| self.sms().is_some());

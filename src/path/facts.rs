@@ -16,7 +16,6 @@ pub struct CallFacts {
     pub sms: Option<u32>,
     /// This rank's.
     pub tokens: u32,
-    pub max_tokens: u32,
     /// The chunks of the window's rings, if its rows stream.
     pub ring: Option<u32>,
     /// [`Window::direct_below`](crate::model::abi::Window::direct_below).

@@ -44,7 +44,7 @@ pub enum Kernel {
 pub enum Variants {
     One,
     /// `_tma` and `_plain`.
-    ByCopies,
+    ByCopier,
     /// None, and `_bytes` for scales of one byte.
     ByScales,
     /// `_bf16`, `_f16` and `_f32`.
@@ -63,7 +63,7 @@ impl Kernel {
     pub fn variants(self) -> Variants {
         use Kernel::*;
         match self {
-            MoveCopy | MoveCast | MoveBytes | GiveBackCopy => Variants::ByCopies,
+            MoveCopy | MoveCast | MoveBytes | GiveBackCopy => Variants::ByCopier,
             LatencyDispatch => Variants::ByScales,
             GiveBackSum | Reduce | ReduceGeneral | LatencyCombine | WholeCombine
             | LatencyWholeCombine | RelayCollect => Variants::ByRowType,

@@ -38,7 +38,7 @@ pub struct Path {
     pub(crate) send: Chosen<Kernel>,
     pub(crate) plan: Chosen<Planning>,
     pub(crate) receive: Chosen<Kernel>,
-    pub(crate) copies: Chosen<Copies>,
+    pub(crate) copies: Chosen<Copier>,
     /// The chunks of its lead that a dispatch publishes while it counts.
     pub(crate) early_chunks: u32,
     /// The warps that list the jobs of a whole combine, and the arrivals in one of those.
@@ -81,7 +81,7 @@ choices! {
     Planning { Reused, Early, Counted, AtOnce, InGather }
     /// What moves the rows. A GPU without TMA loads and stores them, and casts without sm_90's
     /// instruction.
-    Copies { Cpu, Tma, Plain }
+    Copier { Cpu, Tma, Plain }
     /// Whether a combine reads this rank's own rows from return buffers, or where the caller has them.
     OwnRows { Returned, Kept }
     /// What one flag covers. A packet is 12 bytes of a row, with a flag of their own.

@@ -12,7 +12,7 @@ fn path(kind: u32, change: Change) -> Path {
     let call = &mut case.0;
     (call.kind, call.whole, call.tokens) = (kind, true, 4096);
     (call.top_k, call.row_bytes, call.local_experts) = (8, 14336, 32);
-    (call.max_tokens, call.has_full_plan) = (4096, true);
+    call.has_full_plan = true;
     change(&mut case);
     let Case(call, machine, gpu, tuning) = case;
     let gpu = machine.gpu.and(Some(gpu));
@@ -85,7 +85,7 @@ fn a_dispatch_takes_the_documented_path() {
         (|it| (it.1.nodes, it.1.network) = (2, Some(crate::model::Network::Fabric)),
             "relay_open count move_copy relay_sort relay_pack relay_post relay_land place move_copy", "messages: trimmed"),
         (|it| (it.1.nodes, it.0.ring) = (2, Some(4)),
-            "relay_open count relay_sort relay_pack relay_land place round_dispatch", "rounds: pooled"),
+            "relay_open count relay_sort relay_land place round_dispatch relay_pack", "rounds: pooled"),
         (|it| (it.1.nodes, it.0.capturing) = (2, true), relayed, "side_stream: in_turn"),
         (|it| (it.1.dead_ranks, it.0.kind) = (DeadRanks::Mask, CALL_REDISPATCH),
             "move_copy settle_absent move_copy zero_absent", "masked"),

@@ -134,7 +134,10 @@ impl Rank {
         let (mut args, mut sent) = (self.combine_args(), rows(values));
         (args.rows, args.call.capacity) = (Ptr::new(address(&mut sent)), values.len() as u32);
         if self.in_place {
-            self.run(Work::Borrow(&self.window))?;
+            self.run(Work::Control(&ControlArgs::new(
+                ControlStep::Borrow,
+                self.window,
+            )))?;
             let lent = Ptr::<Row>::new(self.window.own.0 + self.window.shared.lent);
             // SAFETY: the region has a row for each token, and has just been borrowed.
             unsafe { sync::copy(sent.as_ptr(), lent.at(0), values.len()) };
@@ -156,11 +159,10 @@ impl Rank {
 
     /// Runs the step with this `WITHDRAW_` value, for one call.
     pub fn withdraw(&self, kind: u32) -> Result<(), Error> {
-        self.run(Work::Withdraw(&ControlArgs {
-            window: self.window,
+        self.run(Work::Control(&ControlArgs {
             kind,
             refusals: 1,
-            ..ControlArgs::default()
+            ..ControlArgs::new(ControlStep::Withdraw, self.window)
         }))
     }
 
@@ -172,10 +174,9 @@ impl Rank {
     }
 
     pub fn mask(&self, rank: u32) -> Result<(), Error> {
-        self.run(Work::Mask(&ControlArgs {
-            window: self.window,
+        self.run(Work::Control(&ControlArgs {
             rank,
-            ..ControlArgs::default()
+            ..ControlArgs::new(ControlStep::Mask, self.window)
         }))
     }
 

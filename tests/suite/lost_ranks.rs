@@ -58,9 +58,7 @@ mod a_killed_or_stopped_process_is_named_and_the_rest_carry_on {
 fn run(backend: Backend) -> Result<()> {
     let nodes = node_of_each_rank(&processes::listed("FERRY_TEST_NODES")?.unwrap_or_default());
     ensure!(!matches!(nodes.len(), 1 | 2), "the cases need three ranks");
-    // Rows stream on one node only.
-    let cases = &CASES[..CASES.len() - usize::from(nodes.iter().any(|&node| node != 0))];
-    processes::run(backend, &nodes, cases)
+    processes::run(backend, &nodes, &CASES)
 }
 
 impl processes::Case for Case {

@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 
 use super::link::{Link, Outcome};
 use super::signals::await_row;
-use super::slots::{Slot, Slots, all_chunks, arrivals};
+use super::slots::{Slot, Slots, arrivals, planned_chunks};
 use super::sum::{Term, sum_rows};
 use super::{slice, slice_mut};
 use crate::model::Origin;
@@ -15,7 +15,7 @@ use crate::model::abi::*;
 pub unsafe fn give_back(link: &Link, args: &CombineArgs) -> Outcome {
     link.begin_send(&args.call)?;
     // SAFETY: the caller's promise.
-    unsafe { all_chunks(&args.call.plan).try_for_each(|chunk| give_chunk(link, args, chunk)) }?;
+    unsafe { planned_chunks(&args.call.plan).try_for_each(|chunk| give_chunk(link, args, chunk)) }?;
     if args.flags_tokens == 0 {
         (0..link.ranks).for_each(|home| link.flag_returned(home, 0));
         link.ring_all();

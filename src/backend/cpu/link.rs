@@ -45,7 +45,7 @@ impl<'a> Link<'a> {
                 ranks,
                 epoch,
                 // Borrowing waits for the readers of the last combine.
-                combining: matches!(work, Work::Borrow(_))
+                combining: matches!(work, Work::Control(args) if args.step == ControlStep::Borrow)
                     || call.map(Call::kind) == Some(CALL_COMBINE),
                 locations: slice(window.local.locations, 0, ranks),
                 doorbells,

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::gather::zero_row;
 use super::link::{Link, Outcome};
-use super::slots::{all_chunks, arrivals, own_slots};
+use super::slots::{arrivals, own_slots, planned_chunks};
 use crate::model::abi::*;
 use crate::model::header;
 
@@ -53,7 +53,7 @@ pub unsafe fn zero_absent(link: &Link, args: &DispatchArgs) -> Outcome {
     let plan = &args.call.plan;
     // SAFETY: the caller's promise; the gather has checked the plan's rows against the capacity.
     unsafe {
-        let all = all_chunks(plan).flat_map(|chunk| arrivals(link, plan, chunk));
+        let all = planned_chunks(plan).flat_map(|chunk| arrivals(link, plan, chunk));
         for (_, slots) in all.filter(|(origin, _)| link.is_absent(origin.home)) {
             let here = slots.filter(|slot| slot.route.rank() == link.rank);
             here.for_each(|slot| zero_row(args, slot.row));

@@ -33,6 +33,7 @@ mod whole_combine;
 use std::sync::atomic::Ordering::Release;
 
 use super::{RelayStep, Work};
+use crate::model::abi::ControlStep;
 use crate::system::sync::{slice, slice_mut};
 pub use count_local::count_local;
 pub use doorbell::Doorbell;
@@ -56,11 +57,13 @@ pub unsafe fn run(doorbells: &[Doorbell], work: Work) {
             Work::WholeCombine(args) => whole_combine::whole_combine(&link, args),
             Work::GiveBack(args) => give_back::give_back(&link, args),
             Work::Reduce(args) => reduce::reduce(&link, &args.combine, &args.relay),
-            Work::Borrow(_) => link.wait_for_readers(),
-            Work::Withdraw(args) => link.withdraw(args),
+            Work::Control(args) => match args.step {
+                ControlStep::Borrow => link.wait_for_readers(),
+                ControlStep::Withdraw => link.withdraw(args),
+                ControlStep::Mask => mask::mask_or_read(&link, args),
+            },
             Work::SettleAbsent(call) => mask::settle_absent(&link, call),
             Work::ZeroAbsent(args) => mask::zero_absent(&link, args),
-            Work::Mask(args) => mask::mask_or_read(&link, args),
             Work::Balance(args) => balance::run(&link, args),
             Work::Copies(args) => copies::run(&link, args),
             Work::Relay(RelayStep::Open, args) => relay_sort::open(&link, args),

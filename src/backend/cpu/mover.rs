@@ -6,7 +6,7 @@
 use super::gather::{end_gather, gather_chunk};
 use super::link::{Link, Outcome};
 use super::publish::publish_chunk;
-use super::slots::all_chunks;
+use super::slots::planned_chunks;
 use crate::model::abi::*;
 
 /// # Safety
@@ -25,7 +25,7 @@ pub unsafe fn move_rows(link: &Link, args: &DispatchArgs) -> Outcome {
         }
         link.begin_receive(call)?;
         link.check_capacity(call)?;
-        let chunks = all_chunks(&call.plan);
+        let chunks = planned_chunks(&call.plan);
         for chunk in chunks.clone() {
             let due = if chunk == 0 {
                 args.lead as usize + 1

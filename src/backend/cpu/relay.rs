@@ -27,10 +27,6 @@ impl RoutingMessage {
     }
 }
 
-pub fn all_chunks(window: &Window) -> u32 {
-    window.max_tokens.div_ceil(CHUNK)
-}
-
 /// What a message holds of the chunks before this one.
 pub fn size_before(
     window: &Window,
@@ -64,7 +60,7 @@ impl RoundMessage {
         exact: bool,
     ) -> Self {
         let (window, layout) = (&call.window, relay.rounds);
-        let chunks = layout.chunks_of(round, all_chunks(window));
+        let chunks = layout.chunks_of(round, window.all_chunks());
         let row = |chunk| {
             // SAFETY: the caller's promise.
             unsafe { *size_before(window, relay, message, chunk) }.travelling(exact) as usize

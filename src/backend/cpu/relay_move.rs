@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Release;
 
 use super::count::{Routing, count_for};
 use super::link::{Link, Outcome};
-use super::relay::{RoundMessage, RoutingMessage, all_chunks, landing};
+use super::relay::{RoundMessage, RoutingMessage, landing};
 use super::relay_sort::list;
 use super::sum::sum_rows;
 use super::{slice, slice_mut};
@@ -163,8 +163,10 @@ pub unsafe fn land(link: &Link, args: &RelayArgs) -> Outcome {
             if args.has_round != 0 && !link.combining {
                 let copy = |packed: &mut [u8], held: &mut [u8]| held.copy_from_slice(packed);
                 for_each_part(link, args, (relay.incoming, message), home, copy);
-                (relay.rounds.chunks_of(relay.round, all_chunks(link.window)))
-                    .for_each(|chunk| link.flag_published(home, chunk));
+                (relay
+                    .rounds
+                    .chunks_of(relay.round, link.window.all_chunks()))
+                .for_each(|chunk| link.flag_published(home, chunk));
             }
         }
         if link.combining && args.has_round != 0 {

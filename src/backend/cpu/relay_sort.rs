@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Release;
 use super::count::Routing;
 use super::link::{Link, Outcome};
 use super::reduce::late_weight;
-use super::relay::{RoutingMessage, all_chunks, size_before};
+use super::relay::{RoutingMessage, size_before};
 use super::slots::held_routes;
 use super::{slice, slice_mut};
 use crate::model::Route;
@@ -62,7 +62,7 @@ pub unsafe fn list(link: &Link, args: &RelayArgs, message: usize, routes: &[Rout
     let (window, plan, relay) = (link.window, &args.call.plan, &args.relay);
     let (top_k, comes_back) = (plan.top_k as usize, link.combining && node != relay.node);
     let (mut size, mut tokens) = (MessageSize::default(), routes.chunks(top_k).enumerate());
-    for chunk in 0..=all_chunks(window) as usize {
+    for chunk in 0..=window.all_chunks() as usize {
         // SAFETY: the caller's promise. A message has no more rows than slots.
         unsafe {
             *size_before(window, relay, message, chunk) = size;

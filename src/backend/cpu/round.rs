@@ -9,7 +9,7 @@ use super::link::{Link, Outcome};
 use super::publish::publish_chunk;
 use super::reduce::reduce_tokens;
 use super::ring::chunk_tokens;
-use super::slots::all_chunks;
+use super::slots::planned_chunks;
 use crate::backend::SendHalf;
 use crate::model::abi::*;
 
@@ -18,7 +18,7 @@ use crate::model::abi::*;
 pub unsafe fn run(link: &Link, rows: SendHalf, relay: &RelayParts) -> Outcome {
     let mut chunks = relay
         .rounds
-        .chunks_of(relay.round, super::relay::all_chunks(link.window));
+        .chunks_of(relay.round, link.window.all_chunks());
     // SAFETY: the caller's promise.
     unsafe {
         match (relay.step, rows) {
@@ -52,7 +52,7 @@ unsafe fn send(link: &Link, rows: SendHalf, chunk: usize) -> Outcome {
     let is_own = !chunk_tokens(chunk, rows.call().header.tokens).is_empty();
     // SAFETY: the caller's promise.
     unsafe {
-        let has_arrivals = all_chunks(&rows.call().plan).contains(&chunk);
+        let has_arrivals = planned_chunks(&rows.call().plan).contains(&chunk);
         match rows {
             SendHalf::Dispatch(dispatch) if is_own => publish_chunk(link, dispatch, chunk),
             SendHalf::Combine(combine) if has_arrivals => give_chunk(link, combine, chunk),
@@ -65,7 +65,7 @@ unsafe fn receive(link: &Link, rows: SendHalf, relay: &RelayParts, chunk: usize)
     let own = chunk_tokens(chunk, rows.call().header.tokens);
     // SAFETY: the caller's promise.
     unsafe {
-        let has_arrivals = all_chunks(&rows.call().plan).contains(&chunk);
+        let has_arrivals = planned_chunks(&rows.call().plan).contains(&chunk);
         match rows {
             SendHalf::Dispatch(dispatch) if has_arrivals => gather_chunk(link, dispatch, chunk)?,
             SendHalf::Dispatch(_) => {}

@@ -37,7 +37,7 @@ pub unsafe fn held_routes<'a>(plan: &PlanParts, area: usize, tokens: u32) -> &'a
 }
 
 /// The chunks of the rank that sent most.
-pub unsafe fn all_chunks(plan: &PlanParts) -> Range<usize> {
+pub unsafe fn planned_chunks(plan: &PlanParts) -> Range<usize> {
     // SAFETY: the caller's promise.
     0..unsafe { (*plan.head.at(0)).longest }.div_ceil(CHUNK) as usize
 }

@@ -4,7 +4,7 @@ use super::give_back::give_chunk;
 use super::link::{Link, Outcome};
 use super::reduce::reduce_tokens;
 use super::ring::chunk_tokens;
-use super::slots::all_chunks;
+use super::slots::planned_chunks;
 use crate::model::abi::*;
 
 /// # Safety
@@ -15,7 +15,7 @@ pub unsafe fn whole_combine(link: &Link, args: &CombineArgs) -> Outcome {
     link.begin_receive(call)?;
     // SAFETY: the caller's promise.
     unsafe {
-        let mut ungiven = all_chunks(&call.plan);
+        let mut ungiven = planned_chunks(&call.plan);
         let (own_chunks, lead) = (
             tokens.div_ceil(CHUNK) as usize,
             (args.lead / CHUNK) as usize,

@@ -9,7 +9,7 @@ use crate::device::Context as _;
 use crate::device::kernels::{LoadedKernel, image};
 use crate::model::Result;
 use crate::model::abi::*;
-use crate::path::{self, Copies, Gpu, Kernel, Path, Sms, Variants};
+use crate::path::{self, Copier, Gpu, Kernel, Path, Sms, Variants};
 
 /// One rank's kernels.
 pub struct Launcher {
@@ -33,8 +33,8 @@ impl Launcher {
         let load = |kernel: Kernel| {
             let suffixes: &[_] = match (kernel.variants(), path::copies(Some(gpu)).0) {
                 (Variants::One, _) => &[""],
-                (Variants::ByCopies, Copies::Tma) => &["_tma"],
-                (Variants::ByCopies, _) => &["_plain"],
+                (Variants::ByCopier, Copier::Tma) => &["_tma"],
+                (Variants::ByCopier, _) => &["_plain"],
                 (Variants::ByScales, _) => &["", "_bytes"],
                 (Variants::ByRowType, _) => &["_bf16", "_f16", "_f32"],
             };
@@ -66,7 +66,7 @@ impl Launcher {
         let ((args, window, call), send, receive) = (work.parts(), path.send.0, path.receive.0);
         let (tokens, experts) = call.map_or((0, 0), |it| (it.header.tokens, it.plan.local_experts));
         let all_tokens = window.ranks * window.max_tokens;
-        let chunks = window.max_tokens.div_ceil(CHUNK);
+        let chunks = window.all_chunks();
         let ranges = tokens.div_ceil(CHUNK).min(COUNT_RANGES);
         // A kernel has work for at most `useful` blocks.
         let launch_with = |kernel: Kernel, variant: u32, useful: u32, args| {
@@ -90,7 +90,7 @@ impl Launcher {
                 },
                 // TMA goes through shared memory. Loads want all they can get of it for L1.
                 MoveCast | MoveBytes if matches!(work, Work::Move(args) if only_casts(args)) => 0,
-                MoveCopy | MoveCast | MoveBytes | GiveBackCopy if path.copies.0 == Copies::Tma => {
+                MoveCopy | MoveCast | MoveBytes | GiveBackCopy if path.copies.0 == Copier::Tma => {
                     loaded.shared_bytes
                 }
                 _ => 0,
@@ -100,10 +100,6 @@ impl Launcher {
             unsafe { loaded.launch(stream, grid, shared_bytes, args) }
         };
         let launch = |kernel, variant, useful| launch_with(kernel, variant, useful, args);
-        let control = |step, args| {
-            let args = ControlArgs { step, ..args };
-            launch_with(Control, 0, 1, (&raw const args).cast())
-        };
         let launched = stream.context().bind_to_thread().and_then(|()| match work {
             Work::Count(_) => launch(Count, 0, ranges),
             Work::Unpack(_) => launch(Unpack, 0, window.ranks),
@@ -134,17 +130,9 @@ impl Launcher {
             Work::Reduce(args) => {
                 launch(receive, args.combine.row_type, tokens.max(1) << path.split)
             }
-            Work::Borrow(&window) => control(
-                ControlStep::Borrow,
-                ControlArgs {
-                    window,
-                    ..ControlArgs::default()
-                },
-            ),
-            Work::Withdraw(&args) => control(ControlStep::Withdraw, args),
+            Work::Control(_) => launch(Control, 0, 1),
             Work::SettleAbsent(_) => launch(SettleAbsent, 0, 1),
             Work::ZeroAbsent(_) => launch(ZeroAbsent, 0, window.max_tokens),
-            Work::Mask(&args) => control(ControlStep::Mask, args),
             Work::Round(rows, &relay) => {
                 let useful = match relay.step {
                     RoundStep::Send | RoundStep::Receive => all_tokens,

@@ -18,12 +18,12 @@ struct Queues {
 }
 
 #[derive(Default)]
-struct Mailbox {
+struct MessageQueues {
     queues: Mutex<Queues>,
     changed: Condvar,
 }
 
-impl Mailbox {
+impl MessageQueues {
     fn put(&self, sender: usize, message: Vec<u8>) {
         let mut queues = lock(&self.queues);
         if !queues.ended {
@@ -53,15 +53,15 @@ impl Mailbox {
 
 struct Threads {
     rank: usize,
-    mailboxes: Vec<Arc<Mailbox>>,
+    queues: Vec<Arc<MessageQueues>>,
     info: TransportInfo,
 }
 
 pub fn connect(stage: &Stage) -> Result<Arc<dyn Transport>> {
-    let own = Arc::<Mailbox>::default();
+    let own = Arc::<MessageQueues>::default();
     Ok(Arc::new(Threads {
         rank: stage.group.rank(),
-        mailboxes: stage.group.share_objects(own, stage.timeout)?,
+        queues: stage.group.share_objects(own, stage.timeout)?,
         info: TransportInfo {
             name: "threads".to_owned(),
             provider: "memory".to_owned(),
@@ -81,11 +81,11 @@ impl Transport for Threads {
             let (first, bytes) = memory(send);
             // SAFETY: the caller's promise.
             let message = unsafe { std::slice::from_raw_parts(first, bytes) };
-            self.mailboxes[send.peer].put(self.rank, message.to_vec());
+            self.queues[send.peer].put(self.rank, message.to_vec());
         }
         for receive in transfers.iter().filter(|it| !it.sends) {
             let (first, bytes) = memory(receive);
-            if let Some(message) = self.mailboxes[self.rank].take(receive.peer, bytes) {
+            if let Some(message) = self.queues[self.rank].take(receive.peer, bytes) {
                 // SAFETY: the caller's promise.
                 unsafe { first.copy_from(message.as_ptr(), bytes) };
             }
@@ -98,7 +98,7 @@ impl Transport for Threads {
     }
 
     fn end(&self, _: bool) {
-        let own = &self.mailboxes[self.rank];
+        let own = &self.queues[self.rank];
         lock(&own.queues).ended = true;
         own.changed.notify_all();
     }

@@ -1,7 +1,7 @@
 //! Windows of processes, which pass them to each other as descriptors. The memory has no name in any
 //! file system: only those who are handed one can map it, and it ends with the last of them.
 
-mod mailbox;
+mod descriptor_socket;
 mod registered;
 mod shared_memory;
 
@@ -15,14 +15,14 @@ use crate::device::Device;
 use crate::device::GpuId;
 use crate::model::{Error, Result, system};
 use crate::system::Deadline;
-use mailbox::{Address, Mailbox};
+use descriptor_socket::{Address, DescriptorSocket};
 use registered::Registered;
 use shared_memory::SharedMemory;
 
 /// What a rank tells the others about its window.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct WindowInfo {
-    mailbox: Address,
+    socket: Address,
     /// Where the window lies and its size there, unless that is host memory.
     gpu: Option<(GpuId, usize)>,
 }
@@ -30,24 +30,24 @@ struct WindowInfo {
 struct Own {
     mapping: Mapping,
     descriptor: OwnedFd,
-    mailbox: Mailbox,
+    socket: DescriptorSocket,
     gpu: Option<(GpuId, usize)>,
 }
 
 pub fn map(stage: &Stage, device: &Device, bytes: usize, mut windows: Windows) -> Attempt {
     let rank = stage.group.rank();
     let (own, infos) = stage.share(allocate(device, bytes, windows.kind), |own| WindowInfo {
-        mailbox: own.mailbox.address,
+        socket: own.socket.address,
         gpu: own.gpu,
     })?;
     windows.insert(rank, own.mapping);
 
     let others = stage.neighbours().iter().filter(|&&other| other != rank);
-    let others: Vec<_> = others.map(|&other| (other, infos[other].mailbox)).collect();
+    let others: Vec<_> = others.map(|&other| (other, infos[other].socket)).collect();
     let deadline = Deadline::after(stage.timeout);
-    let descriptors = (own.mailbox).swap(rank, own.descriptor.as_fd(), &others, deadline);
-    // A closed mailbox tells the others not to wait for this rank, so only a failure closes it early.
-    let _mailbox = descriptors.is_ok().then_some(own.mailbox);
+    let descriptors = (own.socket).swap(rank, own.descriptor.as_fd(), &others, deadline);
+    // A closed socket tells the others not to wait for this rank, so only a failure closes it early.
+    let _socket = descriptors.is_ok().then_some(own.socket);
     let reach = || {
         for (other, descriptor) in descriptors? {
             match import(device, &descriptor, other, &infos[other])? {
@@ -76,7 +76,7 @@ fn allocate(device: &Device, bytes: usize, kind: WindowKind) -> Result<Own> {
     Ok(Own {
         mapping,
         descriptor,
-        mailbox: Mailbox::open()?,
+        socket: DescriptorSocket::open()?,
         gpu,
     })
 }

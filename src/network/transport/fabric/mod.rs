@@ -5,7 +5,7 @@ mod cards;
 mod credits;
 mod endpoint;
 mod library;
-mod mailbox;
+mod swap_request;
 mod worker;
 
 use std::net::IpAddr;
@@ -72,7 +72,7 @@ pub fn connect(
     };
     let parts_for = |is_direct: bool| -> Result<Parts> {
         let buffers = allocate(Needs {
-            mailbox: gpu.is_some(),
+            request: gpu.is_some(),
             staging: !is_direct,
         })?;
         Ok(Parts {
@@ -263,7 +263,7 @@ impl Transport for Fabric {
         &self.info
     }
 
-    /// A GPU posts its swaps to its mailbox instead.
+    /// A GPU posts its swaps in host memory instead.
     unsafe fn swap(&self, _: &Device, transfers: &[Transfer], _: &dyn Fn() -> bool) -> Result<()> {
         self.submit(transfers.to_vec()).recv().unwrap_or(Ok(()))
     }

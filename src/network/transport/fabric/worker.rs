@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::credits::Credits;
 use super::endpoint::Endpoint;
-use super::mailbox::Reader;
+use super::swap_request::Reader;
 use crate::model::Result;
 use crate::network::Buffers;
 use crate::network::transport::Transfer;
@@ -56,7 +56,7 @@ impl Worker {
     }
 
     fn next_asker(&self, requests: &Receiver<Request>) -> Option<Asker> {
-        while !Reader::new(&self.buffers).is_some_and(|mailbox| mailbox.is_waiting()) {
+        while !Reader::new(&self.buffers).is_some_and(|gpu_swaps| gpu_swaps.is_waiting()) {
             match requests.recv_timeout(PAUSES[1]) {
                 Ok((_, answer)) => return Some(Asker::Host(answer)),
                 Err(RecvTimeoutError::Timeout) => {}
@@ -68,12 +68,12 @@ impl Worker {
 
     fn serve(&mut self, requests: &Receiver<Request>, asker: &mut Option<Asker>) -> Result<()> {
         let (buffers, mut last_news) = (self.buffers.clone(), Instant::now());
-        let mut mailbox = Reader::new(&buffers);
+        let mut gpu_swaps = Reader::new(&buffers);
         // A rank that was masked has left its last swap unanswered.
-        mailbox.iter().for_each(Reader::answer);
+        gpu_swaps.iter().for_each(Reader::answer);
         loop {
             if asker.is_none()
-                && let Some(transfers) = mailbox.as_mut().and_then(Reader::take)
+                && let Some(transfers) = gpu_swaps.as_mut().and_then(Reader::take)
             {
                 (*asker, last_news) = (Some(Asker::Gpu), Instant::now());
                 self.begin(&transfers)?;
@@ -83,11 +83,11 @@ impl Worker {
             }
             match asker.take_if(|_| self.cards.iter().all(|card| card.credits.is_idle())) {
                 Some(Asker::Host(answer)) => drop(answer.send(Ok(()))),
-                Some(Asker::Gpu) => mailbox.iter().for_each(Reader::answer),
+                Some(Asker::Gpu) => gpu_swaps.iter().for_each(Reader::answer),
                 None => {}
             }
-            let is_needed = asker.is_some() || mailbox.is_some();
-            let pause = match last_news.elapsed() < EAGER[usize::from(mailbox.is_some())] {
+            let is_needed = asker.is_some() || gpu_swaps.is_some();
+            let pause = match last_news.elapsed() < EAGER[usize::from(gpu_swaps.is_some())] {
                 true if is_needed => Duration::ZERO,
                 _ => PAUSES[usize::from(!is_needed)],
             };

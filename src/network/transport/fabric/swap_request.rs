@@ -1,9 +1,9 @@
-//! The host's side of a GPU's [`Mailbox`].
+//! The host's side of a GPU's [`SwapRequest`].
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::model::abi::Mailbox;
+use crate::model::abi::SwapRequest;
 use crate::network::Buffers;
 use crate::network::messages::sent_bytes;
 use crate::network::transport::Transfer;
@@ -20,12 +20,12 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// It passes over what has been posted so far. There is none for the CPU.
     pub fn new(buffers: &'a Buffers) -> Option<Self> {
-        let mailbox = Some(buffers.layout.parts.mailbox)
+        let request = Some(buffers.layout.parts.request)
             .filter(|it| !it.is_null())?
             .at(0);
-        // SAFETY: the mailbox lives as long as the buffers, and these words are only used atomically.
+        // SAFETY: the request lives as long as the buffers, and these words are only used atomically.
         let [posted, done] = unsafe {
-            [&raw mut (*mailbox).posted, &raw mut (*mailbox).done]
+            [&raw mut (*request).posted, &raw mut (*request).done]
                 .map(|word| AtomicU64::from_ptr(word))
         };
         Some(Self {
@@ -42,11 +42,11 @@ impl<'a> Reader<'a> {
         if std::mem::replace(&mut self.taken, posted) == posted {
             return None;
         }
-        let mailbox: *const Mailbox = layout.parts.mailbox.at(0);
+        let request: *const SwapRequest = layout.parts.request.at(0);
         // SAFETY: the GPU writes these again only once this swap is done, and posts none after a failure.
         let transfers = unsafe {
-            let rows = std::slice::from_raw_parts(mailbox.add(1).cast(), layout.partners().len());
-            layout.transfers(&(*mailbox).swap, Messages::Trimmed, rows)
+            let rows = std::slice::from_raw_parts(request.add(1).cast(), layout.partners().len());
+            layout.transfers(&(*request).swap, Messages::Trimmed, rows)
         };
         self.buffers
             .bytes_sent

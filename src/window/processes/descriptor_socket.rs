@@ -23,7 +23,7 @@ use crate::model::{Error, MAX_RANKS, Result};
 use crate::system::Deadline;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// How soon a full mailbox is tried again.
+/// How soon a full socket is tried again.
 const RETRY: Duration = Duration::from_millis(5);
 /// How often a rank whose descriptor has not come is checked for having given up.
 const PROBE: Duration = Duration::from_millis(100);
@@ -68,12 +68,12 @@ impl Address {
     }
 }
 
-pub struct Mailbox {
+pub struct DescriptorSocket {
     listener: OwnedFd,
     pub address: Address,
 }
 
-impl Mailbox {
+impl DescriptorSocket {
     pub fn open() -> Result<Self> {
         let address = Address {
             name: u128::from_le_bytes(secret()?),
@@ -209,13 +209,13 @@ mod tests {
 
     #[test]
     fn a_descriptor_under_a_damaged_label_does_not_count() {
-        let own = Mailbox::open().unwrap();
+        let own = DescriptorSocket::open().unwrap();
         let file = SharedMemory::create(16).unwrap().1;
         // It ends with no zero, so that a shorter label cannot stand for it.
         let sender = usize::MAX;
         let label = own.address.label(sender);
         check(300, damaged(vec![label.into()], &[]), |bytes| {
-            let (caller, other) = (new_socket().unwrap(), Mailbox::open().unwrap());
+            let (caller, other) = (new_socket().unwrap(), DescriptorSocket::open().unwrap());
             net::connect(&caller, &own.address.socket().unwrap()).unwrap();
             send(&caller, &bytes, file.as_fd()).unwrap();
             let (others, now) = ([(sender, other.address)], Deadline::after(Duration::ZERO));
@@ -226,7 +226,10 @@ mod tests {
 
     #[test]
     fn only_a_descriptor_with_the_password_counts_and_a_silent_caller_delays_nobody() {
-        let (own, other) = (Mailbox::open().unwrap(), Mailbox::open().unwrap());
+        let (own, other) = (
+            DescriptorSocket::open().unwrap(),
+            DescriptorSocket::open().unwrap(),
+        );
         let file = |bytes| SharedMemory::create(bytes).unwrap().1;
         let swap = |timeout| {
             let others = [(1, other.address)];
