@@ -107,6 +107,8 @@ def test_a_masked_rank_holds_up_no_new_window_and_can_be_taken_back(job, monkeyp
 
 
 def test_an_error_in_a_subgroup_gives_the_global_rank(job):
+    if job.ranks < 3:
+        pytest.skip("a subgroup's ranks differ from the global ones only with a third")
     members, pid = [job.ranks - 2, job.ranks - 1], pids(job)[-1]
     group = dist.new_group(members)
     if job.rank in members:
