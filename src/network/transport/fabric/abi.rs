@@ -16,6 +16,8 @@ pub const FI_HMEM: u64 = 1 << 47;
 pub const FI_CONTEXT2: u64 = 1 << 52;
 pub const FI_CONTEXT: u64 = 1 << 59;
 
+pub const FI_ORDER_WAW: u64 = 1 << 4;
+
 pub const FI_MR_LOCAL: c_int = 1 << 2;
 pub const FI_MR_VIRT_ADDR: c_int = 1 << 4;
 pub const FI_MR_ALLOCATED: c_int = 1 << 5;
@@ -48,11 +50,19 @@ pub struct Info {
     pub src_addrlen: usize,
     pub dest_addrlen: usize,
     pub src_addr: *const u8,
-    _unused: [Any; 4],
+    _destination: [Any; 2],
+    pub tx_attr: *const TransmitAttr,
+    _rx_attr: Any,
     pub ep_attr: *mut EndpointAttr,
     pub domain_attr: *mut DomainAttr,
     pub fabric_attr: *mut FabricAttr,
     pub nic: *const Nic,
+}
+
+#[repr(C)]
+pub struct TransmitAttr {
+    _unused: [u64; 3],
+    pub msg_order: u64,
 }
 
 #[repr(C)]
@@ -231,8 +241,10 @@ pub struct CmOps {
 
 #[repr(C)]
 pub struct RmaOps {
-    _unused: Skipped<8>,
-    /// The endpoint, the bytes, their number and their descriptor, the completion's data, the peer, and
-    /// the address and the key there.
+    _reads: Skipped<4>,
+    /// The endpoint, the bytes, their number and their descriptor, the peer, and the address and the key there.
+    pub write: unsafe extern "C" fn(Any, Any, usize, Any, u64, u64, u64, Any) -> isize,
+    _unused: Skipped<3>,
+    /// The same, with the completion's data before the peer.
     pub writedata: unsafe extern "C" fn(Any, Any, usize, Any, u64, u64, u64, u64, Any) -> isize,
 }

@@ -38,7 +38,16 @@ pub struct Write {
     pub from: Place,
     pub to: Place,
     pub bytes: usize,
-    pub data: u32,
+    /// The peer learns only of a write that has data.
+    pub data: Option<u32>,
+}
+
+impl Write {
+    fn parts(self, data_apart: bool) -> impl Iterator<Item = Self> {
+        let first = (data_apart && self.bytes > 0).then_some(Self { data: None, ..self });
+        let bytes = if data_apart { 0 } else { self.bytes };
+        first.into_iter().chain([Self { bytes, ..self }])
+    }
 }
 
 pub enum Event {
@@ -51,6 +60,8 @@ pub enum Event {
 }
 
 pub trait Wire {
+    /// Whether no write may have both bytes and data. Those to one peer then land in order.
+    fn needs_data_apart(&self) -> bool;
     /// Starts a write, unless the wire is full.
     ///
     /// # Safety
@@ -143,7 +154,7 @@ impl Credits {
                 region: 0,
                 offset: 8 * word as u64,
             });
-            let data = IS_CREDIT | data_of(self.rank, number);
+            let data = Some(IS_CREDIT | data_of(self.rank, number));
             self.writes.push_back(Write {
                 peer,
                 from,
@@ -179,13 +190,21 @@ impl Credits {
         // One peer that is yet to connect must not hold up the others.
         for _ in 0..self.writes.len() {
             let write = self.writes.pop_front().expect("there are so many");
-            // SAFETY: the caller's promise, and a credit stays until its swap has ended.
-            match unsafe { wire.write(&write) } {
-                Ok(false) => self.writes.push_back(write),
-                Err(error) if !self.masks => return Err(error),
-                _ => {
-                    self.peers[write.peer].under_way += 1;
-                    has_moved = true;
+            // A retry begins with the bytes again: the data alone might take a new connection.
+            for part in write.parts(wire.needs_data_apart()) {
+                // SAFETY: the caller's promise, and a credit stays until its swap has ended.
+                let has_failed = match unsafe { wire.write(&part) } {
+                    Ok(false) => {
+                        self.writes.push_back(write);
+                        break;
+                    }
+                    Err(error) if !self.masks => return Err(error),
+                    started => started.is_err(),
+                };
+                self.peers[write.peer].under_way += 1;
+                has_moved = true;
+                if has_failed {
+                    break;
                 }
             }
         }
@@ -240,7 +259,7 @@ impl Credits {
                     offset: place.offset + if start < end { start as u64 } else { 0 },
                     ..place
                 });
-                let (bytes, data) = (end - start, data_of(self.rank, *used));
+                let (bytes, data) = (end - start, Some(data_of(self.rank, *used)));
                 self.writes.push_back(Write {
                     peer,
                     from,
@@ -290,6 +309,8 @@ mod tests {
         regions: Vec<[Range<u64>; REGIONS]>,
         flying: Vec<(usize, Write)>,
         events: [Vec<Event>; RANKS],
+        /// It then lands the writes in order.
+        needs_data_apart: bool,
     }
 
     impl Shuffler {
@@ -300,7 +321,12 @@ mod tests {
     }
 
     impl Wire for Shuffler {
+        fn needs_data_apart(&self) -> bool {
+            self.needs_data_apart
+        }
+
         unsafe fn write(&mut self, write: &Write) -> Result<bool> {
+            assert!(!self.needs_data_apart || write.bytes == 0 || write.data.is_none());
             let has_room = self.below(3) > 0;
             self.flying.extend(has_room.then_some((self.rank, *write)));
             Ok(has_room)
@@ -309,14 +335,16 @@ mod tests {
         fn poll(&mut self) -> Result<Option<Event>> {
             let index = self.below(2 * self.flying.len() + 1);
             if index < self.flying.len() {
-                let (writer, write) = self.flying.swap_remove(index);
+                let (writer, write) =
+                    self.flying
+                        .remove(if self.needs_data_apart { 0 } else { index });
                 let at = |rank: usize, place: Place| {
                     Ptr::<u8>::new(self.regions[rank][place.region].start + place.offset).at(0)
                 };
                 // SAFETY: the test's memory outlives its swaps.
                 unsafe { at(write.peer, write.to).copy_from(at(writer, write.from), write.bytes) };
                 self.events[writer].push(Event::Written(write.peer));
-                self.events[write.peer].push(Event::Landed(write.data));
+                self.events[write.peer].extend(write.data.map(Event::Landed));
             }
             let count = self.events[self.rank].len();
             let index = self.below(2 * count + 1);
@@ -345,6 +373,7 @@ mod tests {
             regions,
             flying: Vec::new(),
             events: Default::default(),
+            needs_data_apart: false,
         };
         (memory, ranks, wire)
     }
@@ -371,8 +400,18 @@ mod tests {
 
     #[test]
     fn the_filled_bytes_arrive_whatever_the_order_of_completions_and_among_stray_ones() {
+        swap_among_strays(false);
+    }
+
+    #[test]
+    fn they_do_too_where_bytes_and_data_go_apart() {
+        swap_among_strays(true);
+    }
+
+    fn swap_among_strays(data_apart: bool) {
         const SWAPS: usize = 40;
         let (_memory, mut ranks, mut wire) = set_up(NUMBERS - 50);
+        wire.needs_data_apart = data_apart;
         let value =
             |swap: usize, sender: usize, it: &Transfer| (7 * swap + 3 * sender + it.bytes) as u8;
         let mut begun = [0; RANKS];

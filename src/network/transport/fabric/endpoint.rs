@@ -69,6 +69,7 @@ pub struct Endpoint {
     contexts: HashMap<usize, (usize, Box<[usize; 8]>)>,
     peers: HashMap<usize, (u64, Address)>,
     library: &'static Library,
+    needs_data_apart: bool,
 }
 
 // SAFETY: a domain may be used by one thread at a time, and this has all the objects of its own.
@@ -111,6 +112,7 @@ impl Endpoint {
                 contexts: HashMap::new(),
                 peers: HashMap::new(),
                 library,
+                needs_data_apart: offer.needs_data_apart(),
             };
             if gpu.is_some() {
                 // A copy that the provider queued could wait for the kernel that waits for it.
@@ -238,6 +240,10 @@ impl Drop for Endpoint {
 }
 
 impl Wire for Endpoint {
+    fn needs_data_apart(&self) -> bool {
+        self.needs_data_apart
+    }
+
     unsafe fn write(&mut self, write: &Write) -> Result<bool> {
         let ((start, memory), (peer, address)) =
             (&self.regions[write.from.region], &self.peers[&write.peer]);
@@ -250,18 +256,12 @@ impl Wire for Endpoint {
         let context = room.as_mut_ptr();
         // SAFETY: the caller's promise, and the context is kept until the write has ended.
         let posted = unsafe {
-            let (own, data) = (self.endpoint.fid(), write.data.into());
-            (self.endpoint.own.rma.writedata)(
-                own,
-                from,
-                write.bytes,
-                memory.own.desc,
-                data,
-                *peer,
-                to,
-                key,
-                context.cast(),
-            )
+            let (own, rma, room) = (self.endpoint.fid(), self.endpoint.own.rma, context.cast());
+            let (bytes, desc) = (write.bytes, memory.own.desc);
+            match write.data.map(u64::from) {
+                Some(data) => (rma.writedata)(own, from, bytes, desc, data, *peer, to, key, room),
+                None => (rma.write)(own, from, bytes, desc, *peer, to, key, room),
+            }
         };
         if posted == -(libc::EAGAIN as isize) {
             return Ok(false);
@@ -295,5 +295,66 @@ impl Wire for Endpoint {
                 .map(|(peer, _)| Event::Written(peer)),
             _ => Some(Event::Landed(completion.data as u32)),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::time::{Duration, Instant};
+
+    use super::super::credits::Credits;
+    use super::*;
+    use crate::network::transport::Transfer;
+
+    /// More than the sockets hold.
+    const BYTES: usize = 64 << 20;
+
+    /// Rank 0 sends rank 1 all of its memory.
+    fn begin(memory: &mut [Vec<u8>; 2]) -> [(Endpoint, Credits); 2] {
+        let library = Library::get().unwrap();
+        let offers = library.offers(false);
+        let offer = offers.choose(Ipv4Addr::LOCALHOST.into(), None).unwrap()[0];
+        let [(mut sender, first), (mut receiver, second)] = [0, 1].map(|rank| {
+            let address = memory[rank].as_mut_ptr().expose_provenance() as u64;
+            let mut credits = Credits::new(rank, 2, address..address + BYTES as u64, true);
+            let transfer = Transfer {
+                sends: rank == 0,
+                peer: 1 - rank,
+                address,
+                bytes: BYTES,
+                filled: BYTES,
+            };
+            credits.begin(&[transfer]).unwrap();
+            // SAFETY: the test's memory outlives the endpoints.
+            let opened = unsafe { Endpoint::open(library, offer, credits.regions(), None) };
+            let (endpoint, address) = opened.unwrap();
+            ((endpoint, credits), address)
+        });
+        sender.0.introduce(1, &second).unwrap();
+        receiver.0.introduce(0, &first).unwrap();
+        [sender, receiver]
+    }
+
+    fn advance((endpoint, credits): &mut (Endpoint, Credits)) {
+        // SAFETY: the memory is the test's.
+        unsafe { credits.advance(endpoint) }.unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs libfabric"]
+    fn over_libfabric_either_end_may_close_in_the_middle_of_a_write() {
+        for closes in 0..2 {
+            let mut memory = [vec![1; BYTES], vec![0; BYTES]];
+            let (mut ends, start) = (Vec::from(begin(&mut memory)), Instant::now());
+            while memory[1][0] == 0 {
+                assert!(start.elapsed() < Duration::from_secs(60), "nothing landed");
+                ends.iter_mut().for_each(advance);
+            }
+            ends.remove(closes);
+            (0..100_000).for_each(|_| advance(&mut ends[0]));
+            assert!(!ends[0].1.is_idle());
+            assert_eq!(memory[1][BYTES - 1], 0);
+        }
     }
 }

@@ -227,6 +227,14 @@ impl Offer<'_> {
         OVER_SOCKETS.contains(&self.core().as_str())
     }
 
+    /// Whether a write's bytes should go first, and its completion's data in an empty one behind them.
+    /// Over sockets `ofi_rxm` crashes if a connection closes in the middle of a write that has both.
+    pub fn needs_data_apart(self) -> bool {
+        // SAFETY: an offer's parts live as long as it does.
+        let keeps_order = unsafe { (*self.0.tx_attr).msg_order } & FI_ORDER_WAW != 0;
+        self.is_sockets() && self.provider().ends_with(";ofi_rxm") && keeps_order
+    }
+
     fn core(self) -> String {
         self.provider().split(';').take(1).collect()
     }
