@@ -347,14 +347,15 @@ mod tests {
         for closes in 0..2 {
             let mut memory = [vec![1; BYTES], vec![0; BYTES]];
             let (mut ends, start) = (Vec::from(begin(&mut memory)), Instant::now());
-            while memory[1][0] == 0 {
+            let has_landed = |byte: usize| memory[1][byte] == 1;
+            while !has_landed(0) {
                 assert!(start.elapsed() < Duration::from_secs(60), "nothing landed");
                 ends.iter_mut().for_each(advance);
             }
             ends.remove(closes);
             (0..100_000).for_each(|_| advance(&mut ends[0]));
             assert!(!ends[0].1.is_idle());
-            assert_eq!(memory[1][BYTES - 1], 0);
+            assert!(!has_landed(BYTES - 1));
         }
     }
 }
